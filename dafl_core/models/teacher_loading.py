@@ -3,17 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
 
 from torch import nn
 
-from dafl_core.config import limits
 from dafl_core.config.bundled import BUNDLED_TEACHERS
-from dafl_core.config.metadata import ImageShape, ModelMetadata, create_numeric_class_names
+from dafl_core.config.metadata import ModelMetadata, create_numeric_class_names
 from dafl_core.config.run_config import RunConfig
 from dafl_core.config.specs import ModelKind, ModelSpec, is_factory, parse_teacher_spec
 from dafl_core.data.class_names import read_class_names, resolve_class_names
-from dafl_core.data.file_validation import read_file_header
 from dafl_core.errors import DaflError, Message
 from dafl_core.models import hub_teachers
 from dafl_core.models.architecture_detection import detect_architecture, list_architectures
@@ -27,9 +24,9 @@ from dafl_core.models.checkpoints import convert_to_finite_float32, read_checkpo
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.live_teacher import copy_module
 from dafl_core.models.network_building import NetworkBuilder
-from dafl_core.models.onnx_import.loading import load_onnx_network
+from dafl_core.models.onnx_teacher import load_onnx_teacher
 from dafl_core.models.teacher_metadata import MetadataDefaults, resolve_metadata
-from dafl_core.storage.schema import ModelConstruction, decode_onnx_metadata
+from dafl_core.storage.schema import ModelConstruction
 
 
 @dataclass(frozen=True)
@@ -100,16 +97,7 @@ def _load_module_teacher(spec: ModelSpec, config: RunConfig) -> _LoadedNetwork:
 
 def _load_onnx_teacher(spec: ModelSpec, config: RunConfig) -> _LoadedNetwork:
     assert spec.path is not None
-    read_file_header(spec.path, limits.MAX_CHECKPOINT_BYTES)
-    loaded = load_onnx_network(spec.path, cast("ImageShape | None", config.input_shape))
-    defaults: MetadataDefaults = {"input_shape": loaded.input_shape}
-    if exported := decode_onnx_metadata(loaded.metadata_props):
-        # This package's exports take RGB pixels from 0 to 1, and normalize them themselves.
-        defaults = vars(
-            replace(exported, mean=(0.0,), std=(1.0,), channel_order="rgb", pixel_range=1)
-        )
-    metadata = resolve_metadata(config, defaults, "onnx")
-    return _LoadedNetwork(loaded.network, metadata, ModelConstruction(onnx_graph=loaded.graph))
+    return _LoadedNetwork(*load_onnx_teacher(spec.path, config))
 
 
 _TEACHER_LOADERS: dict[ModelKind, Callable[[ModelSpec, RunConfig], _LoadedNetwork]] = {

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from dafl_core.config import limits
 from dafl_core.config.metadata import ImageShape
+from dafl_core.deployment.graph_input import GraphInput, resolve_graph_input
 from dafl_core.errors import DaflError, summarize_exception
 from dafl_core.models.onnx_import.bias_fusion import fuse_biases
-from dafl_core.models.onnx_import.graph_input import GraphInput, resolve_graph_input
 from dafl_core.models.onnx_import.network import OnnxNetwork
 from dafl_core.models.onnx_import.specialization import FLOAT_TYPES, specialize_graph
 from dafl_core.models.onnx_import.static_graph import StaticGraph, decode_graph, encode_graph

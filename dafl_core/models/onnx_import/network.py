@@ -50,7 +50,8 @@ class OnnxNetwork(nn.Module):
 
     def __init__(self, graph: StaticGraph) -> None:
         super().__init__()
-        self._input_name, self._output_names = graph.input_name, graph.output_names
+        self._input_name = graph.input_name
+        self.output_names = graph.output_names  # of tensors in the original graph
         self._steps: list[_Step] = []
         self._layer_counts: Counter[str] = Counter()
         pending_constants = dict(graph.constants)
@@ -85,7 +86,7 @@ class OnnxNetwork(nn.Module):
             for name, _ in step.inputs:
                 if self._last_uses[name] == index:
                     values.pop(name, None)  # frees the activation
-        outputs = tuple(values[name] for name in self._output_names)
+        outputs = tuple(values[name] for name in self.output_names)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _add_step(

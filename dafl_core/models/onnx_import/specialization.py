@@ -8,8 +8,8 @@ import onnx
 from onnx import helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
+from dafl_core.deployment.graph_input import NCHW_TO_NHWC, GraphInput
 from dafl_core.errors import DaflError
-from dafl_core.models.onnx_import.graph_input import NCHW_TO_NHWC, GraphInput
 from dafl_core.models.onnx_import.network import NODE_CONVERTERS
 from dafl_core.models.onnx_import.static_graph import Shape, StaticGraph, check_constant_size
 

@@ -10,7 +10,6 @@ from onnx import helper
 from dafl_core.config.metadata import ImageShape
 from dafl_core.config.options import format_value
 from dafl_core.errors import DaflError, format_truncated_list
-from dafl_core.models.onnx_import.static_graph import Shape
 
 NCHW_TO_NHWC = (0, 2, 3, 1)
 _MAX_CHANNEL_COUNT = 4
@@ -21,7 +20,7 @@ class GraphInput:
     name: str
     element_type: int  # an onnx.TensorProto.DataType
     batch_size: int  # 1 if the batch axis is dynamic
-    shape: Shape  # for one image, as the graph takes it
+    shape: tuple[int, ...]  # for one image, as the graph takes it
     image_shape: ImageShape
     is_channels_last: bool
 

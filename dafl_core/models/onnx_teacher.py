@@ -1,0 +1,34 @@
+"""Loads an ONNX teacher with the metadata that its file and the user state."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from torch import nn
+
+from dafl_core.config import limits
+from dafl_core.config.metadata import ImageShape, ModelMetadata
+from dafl_core.config.run_config import RunConfig
+from dafl_core.data.file_validation import read_file_header
+from dafl_core.errors import Message
+from dafl_core.models.onnx_import.loading import load_onnx_network
+from dafl_core.models.teacher_metadata import MetadataDefaults, resolve_metadata
+from dafl_core.storage.schema import ModelConstruction, decode_onnx_metadata
+
+
+def load_onnx_teacher(
+    path: Path, config: RunConfig
+) -> tuple[nn.Module, ModelMetadata, ModelConstruction, list[Message]]:
+    """The last item holds the notes on what was assumed."""
+    read_file_header(path, limits.MAX_CHECKPOINT_BYTES)
+    loaded = load_onnx_network(path, cast("ImageShape | None", config.input_shape))
+    defaults: MetadataDefaults = {"input_shape": loaded.input_shape}
+    if exported := decode_onnx_metadata(loaded.metadata_props):
+        defaults = vars(exported)
+        if loaded.metadata_props.get("interface") != '"original"':
+            # The file takes RGB pixels from 0 to 1, and normalizes them itself.
+            defaults = vars(
+                replace(exported, mean=(0.0,), std=(1.0,), channel_order="rgb", pixel_range=1)
+            )
+    metadata = resolve_metadata(config, defaults, "onnx")
+    return loaded.network, metadata, ModelConstruction(onnx_graph=loaded.graph), []
