@@ -1,5 +1,6 @@
 """DAFL Studio: distil an image classifier into a smaller one without its training data."""
 
+from dafl_core import telemetry  # noqa: F401 - first, as it must precede the libraries' imports
 from dafl_core.api import (
     deploy,
     distill,

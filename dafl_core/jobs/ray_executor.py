@@ -22,6 +22,7 @@ from dafl_core.storage.run import Run
 from dafl_core.storage.schema import State, Status
 from dafl_core.storage.store import RunStore
 from dafl_core.storage.sweep import Sweep
+from dafl_core.telemetry import TELEMETRY_VARIABLES
 
 _CORES_PER_TRIAL = 2
 _MAX_RETRIES = 3
@@ -142,7 +143,10 @@ def _initialize_ray(ray: Any, address: str, attempt_count: int = 3) -> None:
     try:
         ray.init(
             address,
-            runtime_env={"py_modules": [str(Path(__file__).parents[1])]},
+            runtime_env={
+                "py_modules": [str(Path(__file__).parents[1])],
+                "env_vars": TELEMETRY_VARIABLES,
+            },
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
