@@ -1,6 +1,8 @@
 """Every decision that depends on the hardware: device, precision, layout, batch size, prefetch."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -8,10 +10,12 @@ from torch import Tensor
 
 from dafl_core.config.limits import MAX_RESIDENT_IMAGE_BYTES
 from dafl_core.config.recipes import TrainerConfig
-from dafl_core.errors import DaflError
+from dafl_core.errors import DaflError, Message, summarize_exception
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.cpu_kernels import forward_with_fast_kernels
+from dafl_core.models.device_check import verify_device
 
+_GPU_TYPES = ("cuda", "mps")  # in the order that `auto` tries them
 # (maximum teacher FLOPs, batch size): an expensive teacher needs more steps, not larger ones.
 _BATCH_SIZES = ((5e6, 128), (4e7, 64), (5e8, 32), (math.inf, 16))
 _GPU_BATCH_FACTOR = 8
@@ -58,14 +62,53 @@ def create_device_config(
     )
 
 
-def select_device(name: str) -> torch.device:
-    """Resolves --device: `auto`, `cpu`, `cuda` or `mps`."""
-    is_available = {"cuda": torch.cuda.is_available, "mps": torch.mps.is_available}
-    if name == "auto":
-        return torch.device(next((kind for kind in is_available if is_available[kind]()), "cpu"))
-    if name != "cpu" and not is_available[name]():
-        raise DaflError(t"--device {name}: torch detects no GPU. Use --device cpu.")
-    return torch.device(name)
+def select_device(name: str) -> tuple[torch.device, list[Message]]:
+    """Resolves --device: `auto`, `cpu`, `cuda` or `mps`. A GPU must pass the self-check.
+
+    Returns the device, and a note for each GPU that `auto` rejected.
+    """
+    notes: list[Message] = []
+    for device_type in [kind for kind in _GPU_TYPES if name in ("auto", kind)]:
+        if not torch.get_device_module(device_type).is_available():
+            if name != "auto":
+                raise DaflError(t"--device {name}: torch detects no GPU. Use --device cpu.")
+        elif (reason := _find_device_failure(torch.device(device_type))) is None:
+            return torch.device(device_type), notes
+        elif name == "auto":
+            notes.append(
+                Message(
+                    t"The GPU ({device_type}) failed its self-check, so the CPU is used: {reason}."
+                )
+            )
+        else:
+            raise DaflError(
+                t"--device {name}: the GPU failed its self-check: {reason}. Use --device cpu."
+            )
+    return torch.device("cpu"), notes
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    """Seeds the CPU's generator and that of `device`. `torch.manual_seed` seeds every GPU's."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device.type == "mps":
+        torch.mps.manual_seed(seed)
+
+
+@contextmanager
+def preserve_device_rng(device: torch.device) -> Iterator[None]:
+    """Restores the state of a GPU's generator on exit. Does nothing for the CPU."""
+    if device.type == "cpu":
+        yield
+        return
+    module = torch.get_device_module(device)
+    state = module.get_rng_state(device)
+    try:
+        yield
+    finally:
+        module.set_rng_state(state, device)
 
 
 def to_highest_precision(tensor: Tensor) -> Tensor:
@@ -122,3 +165,15 @@ def forward_with_autocast(model: Classifier, images: Tensor, dtype: torch.dtype)
         return forward_with_fast_kernels(model, images)
     with torch.autocast(model.device.type, dtype):
         return forward_with_fast_kernels(model, images)
+
+
+def _find_device_failure(device: torch.device) -> str | None:
+    """Why `device` fails the self-check in a precision that a recipe may use, or None."""
+    try:
+        verify_device(device, torch.float32)
+        verify_device(device, select_dtype(device))
+    except DaflError as error:
+        return error.message
+    except Exception as error:  # noqa: BLE001 - CUDA's initialization raises several types
+        return summarize_exception(error)
+    return None

@@ -5,8 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from dafl_core.config.bundled import BUNDLED_TEACHERS, BundledTeacher, PretrainingConfig
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.data.class_names import read_class_names
@@ -18,7 +16,8 @@ from dafl_core.evaluation.metrics import compute_accuracy
 from dafl_core.models.architectures import BUILT_IN_ARCHITECTURES, create_model
 from dafl_core.models.checkpoints import serialize_weights
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.device import select_device
+from dafl_core.models.cuda_graphs import pop_fallback_notes
+from dafl_core.models.device import preserve_device_rng, seed_generators, select_device
 from dafl_core.models.inference import create_torch_predictor
 from dafl_core.pipeline.inputs import load_training_data, open_training_dataset
 from dafl_core.storage.job_directory import write_atomically
@@ -75,17 +74,20 @@ def pretrain_teacher(
 ) -> dict[str, Any]:
     """Returns the result that `dafl pretrain --json` prints."""
     metadata, test_set = plan.metadata, plan.test_set
-    torch.manual_seed(seed)
-    network = create_model(metadata.arch, metadata.input_shape[0], metadata.class_count)
-    model = Classifier.from_metadata(network.to(select_device(device)), metadata)
+    selected_device, notes = select_device(device)
     images, labels = load_training_data(plan.training_set, metadata)
     assert labels is not None
-    for _ in train_supervised(model, images, labels, plan.config):
-        on_epoch_end()
+    with preserve_device_rng(selected_device):
+        seed_generators(seed, selected_device)
+        network = create_model(metadata.arch, metadata.input_shape[0], metadata.class_count)
+        model = Classifier.from_metadata(network.to(selected_device), metadata)
+        for _ in train_supervised(model, images, labels, plan.config):
+            on_epoch_end()
+    notes += pop_fallback_notes()
 
     # float16 halves the file; the accuracy below is that of the rounded weights.
     write_atomically(output_path, serialize_weights(network.half(), metadata))
-    result: dict[str, Any] = {"teacher": str(output_path), "accuracy": None}
+    result: dict[str, Any] = {"teacher": str(output_path), "accuracy": None, "notes": notes}
     if test_set and test_set.labels is not None:
         (predictions,) = predict_labels([create_torch_predictor(model.float())], test_set)
         accuracy = compute_accuracy(predictions, test_set.labels)

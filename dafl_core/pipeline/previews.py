@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import product
 
 import numpy as np
-import torch
 
 from dafl_core.config.run_config import RunConfig
 from dafl_core.evaluation.class_statistics import create_snapshot
+from dafl_core.models.device import seed_generators
 from dafl_core.models.inference import create_torch_predictor
 from dafl_core.models.teacher_loading import load_teacher
 from dafl_core.storage.previews import PreviewGrid
@@ -35,7 +35,7 @@ def compute_preview_grid(
     snapshots = []
     for alpha, beta, onehot in product(alphas, betas, onehots):
         weights = replace(config, alpha=alpha, beta=beta, onehot=onehot).generator_loss_weights
-        torch.manual_seed(config.seed)
+        seed_generators(config.seed, teacher.device)
         source = create_source(
             template.config, replace(template.context, initial_loss_weights=weights)
         )
