@@ -1,6 +1,9 @@
 """Public datasets that torchvision downloads. Each split is then kept as one .npz file."""
 
+import os
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
@@ -33,21 +36,36 @@ def download_split(directory: Path, source: str, split: str) -> Path:
     directory.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(directory / f".{name}.lock"):
         if not path.exists():
-            import torchvision  # noqa: PLC0415 - takes seconds, and only a download needs it
+            _create_split_file(path, name, split)
+    return path
 
+
+def _create_split_file(path: Path, name: str, split: str) -> None:
+    """Downloads into an empty staging directory, as torchvision trusts any file that it finds."""
+    import torchvision  # noqa: PLC0415 - takes seconds, and only a download needs it
+
+    dataset_class, dataset = getattr(torchvision.datasets, name), None
+    # The other split may have brought the files. Each parser has its own errors for damaged ones.
+    with suppress(Exception):
+        dataset = dataset_class(path.parent, train=split == "train")
+    staging_directory = path.with_name(f".{name}.partial")
+    shutil.rmtree(staging_directory, ignore_errors=True)  # left by a process that was killed
+    staging_directory.mkdir()
+    try:
+        if dataset is None:
             try:
-                dataset = getattr(torchvision.datasets, name)(
-                    directory, train=split == "train", download=True
-                )
-            except (OSError, RuntimeError) as error:
+                dataset = dataset_class(staging_directory, train=split == "train", download=True)
+            except Exception as error:
                 raise DaflError(
                     t"{name} could not be downloaded: {summarize_exception(error)}. "
-                    t"Give the path of a local copy."
+                    t"Try again, or give the path of a local copy."
                 ) from error
-            partial_path = path.with_stem(f".{name}")
-            np.savez(partial_path, images=dataset.data, labels=dataset.targets)
-            partial_path.replace(path)
-    return path
+        np.savez(staging_directory / path.name, images=dataset.data, labels=dataset.targets)
+        shutil.copytree(
+            staging_directory, path.parent, copy_function=os.replace, dirs_exist_ok=True
+        )
+    finally:
+        shutil.rmtree(staging_directory, ignore_errors=True)
 
 
 def resolve_eval_dataset(config: RunConfig, directory: Path) -> str | None:
