@@ -5,6 +5,7 @@ import pandas as pd
 import streamlit as st
 
 from dafl_core.analysis import loss_examples
+from dafl_core.data.label_interpretation import LabelInterpretation, LabelOptions
 from dafl_core.data.probability_table import ProbabilityTable, read_probability_table
 from dafl_core.evaluation.metrics import softmax
 from dafl_core.reporting import html, loss_views, palette, plotly_charts, run_views
@@ -63,7 +64,40 @@ def read_user_table(translate: Translator) -> ProbabilityTable:
                 translate("losses.use_text"),
                 on_click=lambda: st.session_state.update(losses_file=None),
             )
-    return read_probability_table(uploaded_file[1] if uploaded_file else csv_text.encode())
+    table = read_probability_table(
+        uploaded_file[1] if uploaded_file else csv_text.encode(),
+        lambda options: select_label_interpretation(options, translate),
+    )
+    for note in loss_views.list_column_notes(table, translate):
+        render_caption(note)
+    return table
+
+
+def select_label_interpretation(
+    options: LabelOptions, translate: Translator
+) -> LabelInterpretation:
+    """Shows which column and numbering give the true classes. Asks if the table is ambiguous."""
+    descriptions = [
+        loss_views.format_label_interpretation(interpretation, translate)
+        for interpretation in options.interpretations
+    ]
+    if options.default and len(descriptions) == 1:
+        render_caption(f"{translate('losses.labels_from')}: {descriptions[0]}")
+        return options.default
+    # An answer applies to one table only. It is kept outside the widget, which may be hidden.
+    answers = st.session_state.setdefault("losses_label_answers", {})
+    table_key = hash(options)
+    widget_key = f"losses_labels_{table_key}_{translate.language}"
+    default_index = options.interpretations.index(options.default) if options.default else None
+    index = answers[table_key] = st.selectbox(
+        translate("losses.labels_from"),
+        range(len(descriptions)),
+        index=answers.get(table_key, default_index),
+        format_func=descriptions.__getitem__,
+        placeholder=translate("losses.labels_choose"),
+        key=widget_key,
+    )
+    return options.get_default() if index is None else options.interpretations[index]
 
 
 def select_probability_table(run: Run, translate: Translator) -> ProbabilityTable:
@@ -91,7 +125,7 @@ def render_probability_editor(
     render_html(html.build_panel(translate(f"losses.{role}")))
     # The whole table identifies the editor: two examples may have equal targets.
     key = f"{role}-{hash((table.classes, table.predictions.tobytes(), table.targets.tobytes()))}"
-    state_key = f"losses_{role}"
+    state_key = f"losses_{role}_{st.session_state['losses_example']}"
     previous_key, values, edited_values = st.session_state.get(state_key, (None, None, None))
     if key != previous_key:
         values = getattr(table, role)

@@ -1,20 +1,26 @@
 """Parses tables of predicted probabilities, in the CSV dialects that spreadsheets produce."""
 
 import math
-import re
-import unicodedata
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from dafl_core.config import limits
+from dafl_core.data.label_interpretation import (
+    HeadingKind,
+    LabelInterpretation,
+    LabelOptions,
+    classify_heading,
+    find_class_index,
+    find_label_options,
+    index_class_names,
+)
+from dafl_core.data.table_cells import is_fraction, is_missing, is_number, is_text, parse_number
 from dafl_core.data.text_tables import NumberedRow, decode_text, iterate_rows
 from dafl_core.errors import DaflError, format_truncated_list
 
-_LABEL_HEADINGS = ("label", "labels", "target", "true", "y_true", "class", "정답")
 _ID_HEADINGS = ("", "unnamed: 0", "filename", "path", "id", "index", "name", "file", "image")
-_MISSING_VALUES = ("", "na", "n/a", "#n/a", "nan", "null", "none", "-")
 _SUM_TOLERANCE = 0.002
 
 
@@ -25,6 +31,8 @@ class ProbabilityTable:
     classes: tuple[str, ...]
     predictions: np.ndarray
     targets: np.ndarray
+    target_headings: tuple[str, ...] = ()  # of the `target…` columns, in the order of `classes`
+    ignored_headings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -54,30 +62,19 @@ def find_validation_issues(probabilities: np.ndarray) -> list[ValidationIssue]:
     return sorted(issues, key=lambda issue: issue.row)
 
 
-def read_probability_table(content: bytes) -> ProbabilityTable:
-    """One row for each example: a column for each class, then `label` or `target…` columns."""
+def read_probability_table(
+    content: bytes,
+    select_labels: Callable[[LabelOptions], LabelInterpretation] = LabelOptions.get_default,
+) -> ProbabilityTable:
+    """One row for each example: a column for each class, then `label` or `target…` columns.
+
+    `select_labels` is called if the targets come from a label column.
+    """
     limits.check_limit(len(content), limits.MAX_TABLE_BYTES, "The table", "bytes")
     header, rows = _split_header(_parse_rows(decode_text(content, "The table")))
     limits.check_limit(len(rows), limits.MAX_TABLE_ROWS, "The table", "rows")
     limits.check_limit(len(header), 2 * limits.MAX_TABLE_CLASSES, "The table", "columns")
-    headings = dict(enumerate(heading.casefold() for heading in header))
-    label_column = next(
-        (column for column in headings if headings[column] in _LABEL_HEADINGS), None
-    )
-    value_columns = [
-        column
-        for column, heading in headings.items()
-        if column != label_column and heading not in _ID_HEADINGS
-    ]
-    target_columns = [column for column in value_columns if headings[column].startswith("target")]
-    prediction_columns = [column for column in value_columns if column not in target_columns]
-    if target_columns or label_column is not None:
-        # A column of nothing but text is a note. Without targets, it may be a misnamed label.
-        prediction_columns = [
-            column
-            for column in prediction_columns
-            if len(rows) == 1 or not all(_is_text(cells[column]) for _, cells in rows)
-        ]
+    prediction_columns, target_columns, other_columns = _classify_columns(header, rows)
     if len(prediction_columns) < 2 or len(target_columns) not in (0, len(prediction_columns)):
         raise DaflError(
             t"The table has {len(prediction_columns)} prediction and {len(target_columns)} target "
@@ -85,33 +82,85 @@ def read_probability_table(content: bytes) -> ProbabilityTable:
             t"each."
         )
     classes = tuple(header[column] for column in prediction_columns)
-    if len(set(classes)) < len(classes):
+    other_cells = {
+        header[column]: [(line, cells[column]) for line, cells in rows] for column in other_columns
+    }
+    if len({*classes, *other_cells}) < len(classes) + len(other_columns):
         raise DaflError("Two columns of the table have the same heading. Rename one.")
 
     predictions = _parse_columns(rows, prediction_columns)
+    targets = np.full_like(predictions, np.nan)
     if target_columns:
-        targets = _parse_columns(rows, _order_targets(header, target_columns, classes))
-    elif label_column is not None:
-        indices = _index_class_names(classes)
-        labels = [
-            _parse_label(line, cells[label_column], indices, len(classes)) for line, cells in rows
-        ]
-        targets = (np.array(labels)[:, None] == np.arange(len(classes))).astype(float)
-    else:
-        targets = np.full_like(predictions, np.nan)
-    return ProbabilityTable(classes=classes, predictions=predictions, targets=targets)
+        target_columns = _order_targets(header, target_columns, classes)
+        targets = _parse_columns(rows, target_columns)
+    elif options := find_label_options(
+        other_cells, classes, tuple(predictions.argmax(axis=1).tolist())
+    ):
+        labels = select_labels(options)
+        targets = np.eye(len(classes))[list(labels.class_indices)]
+        del other_cells[labels.heading]
+    return ProbabilityTable(
+        classes=classes,
+        predictions=predictions,
+        targets=targets,
+        target_headings=tuple(header[column] for column in target_columns),
+        ignored_headings=tuple(other_cells),
+    )
+
+
+def _classify_columns(
+    header: list[str], rows: list[NumberedRow]
+) -> tuple[list[int], list[int], list[int]]:
+    """The columns of predictions, those of soft targets, and the others except identifiers."""
+    columns = {
+        column: [cells[column] for _, cells in rows]
+        for column, heading in enumerate(header)
+        if heading.casefold() not in _ID_HEADINGS
+    }
+    # A heading such as `true` is a class if it is above probabilities.
+    fractional = {column for column, cells in columns.items() if any(map(is_fraction, cells))}
+    others = {
+        column
+        for column in columns.keys() - fractional
+        if classify_heading(header[column]) != HeadingKind.OTHER
+    }
+    targets = [
+        column
+        for column in columns
+        if column not in others and header[column].casefold().startswith("target")
+    ]
+    values = [column for column in columns if column not in others and column not in targets]
+    text = {column for column in values if _is_text_column(columns[column])}
+    # Where the fractions already sum to 1, a column of integers holds labels or row numbers.
+    sums = _sum_columns([columns[column] for column in values if column in fractional])
+    if len(sums) and (np.abs(sums - 1) <= _SUM_TOLERANCE).all():
+        others |= text | {
+            column
+            for column in values
+            if column not in fractional and any(map(parse_number, columns[column]))
+        }
+    elif len(rows) > 1:  # in a single row, text may be a mistyped probability
+        others |= text
+    return [column for column in values if column not in others], targets, sorted(others)
+
+
+def _is_text_column(cells: list[str]) -> bool:
+    return any(map(is_text, cells)) and not any(map(is_number, cells))
+
+
+def _sum_columns(columns: list[list[str]]) -> np.ndarray:
+    """The sum of each row, in which text counts as 0."""
+    rows = zip(*columns, strict=True)
+    return np.array([sum(parse_number(cell) or 0 for cell in row) for row in rows])
 
 
 def _order_targets(header: list[str], columns: list[int], classes: tuple[str, ...]) -> list[int]:
     """Matches `target_cat` to `cat` or `p_cat`. Numbered targets are in the order of `classes`."""
     suffixes = [header[column][len("target") :].strip(" _-.:()[]") for column in columns]
-    # A prefix that ends in a separator, such as `prob_`, is not part of the class name.
-    unprefixed = tuple(re.sub(r"^[^\W_]+[\W_]+", "", name).strip("()[]") for name in classes)
-    for names in (classes, unprefixed):
-        indices = _index_class_names(names)
-        matches = [indices.get(suffix, indices.get(suffix.casefold(), -1)) for suffix in suffixes]
-        if sorted(matches) == list(range(len(classes))):
-            return [column for _, column in sorted(zip(matches, columns, strict=True))]
+    indices = index_class_names(classes)
+    matches = [find_class_index(suffix, indices) for suffix in suffixes]
+    if set(matches) == set(range(len(classes))):
+        return [columns[matches.index(index)] for index in range(len(classes))]
     if not any(suffixes):
         return columns
     if all(not suffix or suffix.isdecimal() for suffix in suffixes):
@@ -123,15 +172,6 @@ def _order_targets(header: list[str], columns: list[int], classes: tuple[str, ..
     )
 
 
-def _index_class_names(classes: tuple[str, ...]) -> dict[str, int]:
-    """Each name, and its case-folded form where that is unique."""
-    counts = Counter(name.casefold() for name in classes)
-    indices = {name: index for index, name in enumerate(classes)}
-    return {
-        name.casefold(): indices[name] for name in classes if counts[name.casefold()] == 1
-    } | indices
-
-
 def _parse_rows(text: str) -> list[NumberedRow]:
     """Rows of equal length, without titles, notes, empty rows and empty columns."""
     rows = list(iterate_rows(text, "the table"))
@@ -139,7 +179,7 @@ def _parse_rows(text: str) -> list[NumberedRow]:
     rows = [
         (line, cells)
         for line, cells in rows
-        if sum(map(bool, cells)) > 1 or any(map(_is_number, cells))
+        if sum(map(bool, cells)) > 1 or any(map(is_number, cells))
     ]
     if not rows:
         raise DaflError("The table has no numbers. Give one row of probabilities for each example.")
@@ -154,7 +194,7 @@ def _split_header(rows: list[NumberedRow]) -> tuple[list[str], list[NumberedRow]
     """The header and the data rows. The default header is the column indices."""
     first_row = rows[0][1]
     index_header = [str(column) for column in range(len(first_row))]
-    has_text = any(map(_is_text, first_row))
+    has_text = any(map(is_text, first_row))
     # `0,1` is also a valid row, but above rows of fractions it is the header that pandas writes.
     is_distinct = len(first_row) > 2 or any(
         not cell.isdecimal() for _, cells in rows for cell in cells
@@ -181,43 +221,12 @@ def _parse_columns(rows: list[NumberedRow], columns: list[int]) -> np.ndarray:
     )
 
 
-def _parse_number(cell: str) -> float:
-    text = unicodedata.normalize("NFKC", cell).replace(",", ".").replace("−", "-")
-    return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-
-
-def _is_number(cell: str) -> bool:
-    try:
-        _parse_number(cell)
-    except ValueError:
-        return False
-    return True
-
-
-def _is_text(cell: str) -> bool:
-    return cell.casefold() not in _MISSING_VALUES and not _is_number(cell)
-
-
 def _parse_cell(line: int, cell: str) -> float:
-    if cell.casefold() in _MISSING_VALUES:
+    if is_missing(cell):
         return math.nan
-    if not _is_number(cell):
+    if (number := parse_number(cell)) is None:
         raise DaflError(
             t"Line {line} of the table: expected a number; got {cell[:40]!r}. Correct it, or "
             t"delete its column if that is not a class."
         )
-    return _parse_number(cell)
-
-
-def _parse_label(line: int, cell: str, indices: dict[str, int], class_count: int) -> int:
-    if (index := indices.get(cell, indices.get(cell.casefold()))) is not None:
-        return index
-    if _is_number(cell) and (number := _parse_number(cell)).is_integer():
-        # A numeric heading takes precedence over an index, also for a label such as `1.0`.
-        index = indices.get(str(int(number)), int(number))
-        if 0 <= index < class_count:
-            return index
-    raise DaflError(
-        t"Line {line} of the table has the label {cell[:40]!r}. Use a column's heading, or a "
-        t"number from 0 to {class_count - 1}."
-    )
+    return number

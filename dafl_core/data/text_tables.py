@@ -12,13 +12,29 @@ type NumberedRow = tuple[int, list[str]]  # line number, cells
 
 _SAMPLE_CHARACTERS = 1024**2
 _SAMPLE_LINES = 200
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods", ".numbers")
+# A zip, as .xlsx and .ods are, and the compound file of .xls.
+_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 def decode_text(content: bytes, name: str) -> str:
+    if content.startswith(_WORKBOOK_SIGNATURES):
+        raise create_workbook_error(name)
     try:
         return content.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise DaflError(t"{name} is not UTF-8 text. Save it as UTF-8.") from error
+        line = len(error.object[: error.end].splitlines())
+        raise DaflError(
+            t"{name} is not UTF-8 text (line {line}). Save it again as “CSV UTF-8” in a "
+            t"spreadsheet, or with the encoding UTF-8 in a text editor."
+        ) from error
+
+
+def create_workbook_error(name: str) -> DaflError:
+    return DaflError(
+        t"{name} is a workbook or an archive, not text. Open it, save the sheet as “CSV UTF-8”, "
+        t"and use that file."
+    )
 
 
 def detect_delimiter(text: str) -> str:

@@ -7,7 +7,9 @@ import numpy as np
 from markupsafe import Markup
 
 from dafl_core.analysis import loss_examples
-from dafl_core.data.probability_table import find_validation_issues
+from dafl_core.data.label_interpretation import LabelInterpretation
+from dafl_core.data.probability_table import ProbabilityTable, find_validation_issues
+from dafl_core.errors import format_truncated_list
 from dafl_core.evaluation.metrics import compute_accuracy, compute_top_k_accuracy
 from dafl_core.reporting import html, palette
 from dafl_core.reporting.i18n import Translator
@@ -22,6 +24,31 @@ _FORMULAS = {
 }
 _MAX_CLASS_COUNT = 10
 _MAX_INVALID_ROW_COUNT = 10
+
+
+def format_label_interpretation(interpretation: LabelInterpretation, translate: Translator) -> str:
+    cell, class_name = interpretation.example
+    return translate(
+        f"losses.labels_{interpretation.numbering}",
+        column=interpretation.heading,
+        cell=cell,
+        name=class_name,
+    )
+
+
+def list_column_notes(table: ProbabilityTable, translate: Translator) -> list[str]:
+    """Which columns of the user's table hold soft targets, and which are not used."""
+    notes = [
+        translate(f"losses.columns_{role}", columns=format_truncated_list(headings))
+        for role, headings in (
+            ("targets", table.target_headings),
+            ("ignored", table.ignored_headings),
+        )
+        if headings
+    ]
+    if not table.target_headings and np.isnan(table.targets).all():
+        notes.append(translate("losses.labels_missing"))
+    return notes
 
 
 def build_validation_table(

@@ -54,13 +54,15 @@ def test_random_table_round_trips(seed):
         (b"", "no numbers"),
         (b'""', "no numbers"),
         ("a,b\n0.5,0.5".encode("utf-16"), "UTF-8"),
+        ("a,b,label\n0.5,0.5,가".encode("cp949"), r"not UTF-8 text \(line 2\).*CSV UTF-8"),
+        (b"PK\x03\x04\x14\x00\xa1", "workbook"),
         (b"a,b,label\n0.5,high,a", "Line 2.*'high'"),
         (b"a,b,label\n0.5,0.5,7", "Line 2.*label '7'"),
         (b"a,b,label\n0,5,0,5,1", "decimal commas"),
         (b"a,label\n1,0", "two classes or more"),
         (b"a,b\n" + b"1,0\n" * 10_001, "the limit is 10,000"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_invalid_table_error_names_the_cause(content, message):
     with pytest.raises(DaflError, match=message):
@@ -75,6 +77,67 @@ def test_validation_issues_have_row_and_column():
         ValidationIssue("sum", 2),
         ValidationIssue("above_one", 3, 0),
     }
+
+
+def format_table(classes, **columns):
+    """Three rows that predict the classes 0, 1 and 2, with further columns."""
+    rows = [[*classes.split(","), *columns]]
+    for index, probabilities in enumerate(("0.7,0.2,0.1", "0.1,0.8,0.1", "0.2,0.2,0.6")):
+        rows.append([probabilities, *(cells.split()[index] for cells in columns.values())])
+    return "\n".join(map(",".join, rows)).encode()
+
+
+@pytest.mark.parametrize(
+    ("classes", "columns", "expected_heading", "expected_numbering"),
+    [
+        ("a,b,c", {"label": "a b c", "true_label": "a b b"}, "true_label", "names"),
+        ("a,b,c", {"class": "0 1 2", "Ground truth": "a b b"}, "Ground truth", "names"),
+        ("a,b,c", {"y_pred": "0 1 2", "y_true": "0 1 1"}, "y_true", "from_zero"),
+        ("a,b,c", {"예측": "a b c", "정답": "a b b"}, "정답", "names"),
+        ("a,b,c", {"no": "101 102 103", "label": "0 1 1"}, "label", "from_zero"),
+        ("a,b,c", {"class_id": "0 1 1", "class_name": "a b b"}, "class_id", "from_zero"),
+        ("a,b,c", {"label": "1 2 2", "class": "a b b"}, "label", "from_one"),
+        ("class1,class2,class3", {"label": "1 2 2"}, "label", "headings"),
+        ("class1,class2,class3", {"label": "0 1 1"}, "label", "from_zero"),
+        ("p(3),p(1),p(2)", {"label": "3 1 1"}, "label", "headings"),
+        ("1,2,3", {"label": "0 1 1"}, "label", "from_zero"),
+        ("p_a,p_b,p_c", {"label": "a b b"}, "label", "names"),
+        ("true,false,other", {"label": "true false false"}, "label", "names"),
+    ],
+)
+def test_true_classes_are_found(classes, columns, expected_heading, expected_numbering):
+    def select_labels(options):
+        labels = options.get_default()
+        assert (labels.heading, labels.numbering) == (expected_heading, expected_numbering)
+        return labels
+
+    table = read_probability_table(format_table(classes, **columns), select_labels)
+    assert table.targets.argmax(axis=1).tolist() == [0, 1, 1]
+    assert set(table.ignored_headings) == columns.keys() - {expected_heading}
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"class": "a b c", "label": "a b b"}, "Which column.*class, label"),
+        ({"label": "0 1 2", "class": "0 1 1"}, "Which column"),
+        ({"label": "a b c", "species": "a b b"}, "Which column"),
+        ({"label": "a b c", "answer": "0 1 1"}, "Which column"),
+        ({"class": "a b c", "label": "a b x"}, "Which column"),
+        ({"species": "a b b"}, "Which column"),
+        ({"label": "1 2 2"}, "from 0 or from 1"),
+        ({"label": "a b c", "true_label": "a b x"}, "Line 4.*'x' in the column true_label"),
+        ({"label": "0 1 3"}, "Line 4.*'3'"),
+    ],
+)
+def test_ambiguous_or_invalid_labels_are_not_guessed(columns, message):
+    with pytest.raises(DaflError, match=message):
+        read_probability_table(format_table("a,b,c", **columns))
+
+
+def test_predicted_classes_are_never_the_targets():
+    table = read_probability_table(format_table("a,b,c", predicted_label="a b c"))
+    assert np.isnan(table.targets).all()
 
 
 def test_label_matches_heading_case_insensitively():
