@@ -1,8 +1,10 @@
 """Reads the value of --classes: a list of names, or a text, CSV or JSON file."""
 
+import ast
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
 
@@ -10,11 +12,15 @@ from dafl_core.config import limits
 from dafl_core.config.specs import is_existing_path
 from dafl_core.data.file_validation import read_file_header
 from dafl_core.data.text_tables import decode_text, detect_delimiter, iterate_rows
-from dafl_core.errors import DaflError, format_truncated_list
+from dafl_core.errors import DaflError, format_truncated_list, summarize_exception
 
 _HEADING_PATTERN = re.compile(
     r"(class|label|category|display|sign)?[ _]?(e?s|names?)?|categories|클래스", re.I
 )
+# The start of JSON or of a Python literal, unlike that of `[background]` or `{0: cat}`.
+_LITERAL_PATTERN = re.compile(r"""[\[{]\s*(\d+\s*:\s*)?(u?["']|[\[{]|[\]}]?$)""")
+_STRING_PATTERN = re.compile(r""" "(?:[^"\\]|\\.)*" | '(?:[^'\\]|\\.)*' """, re.VERBOSE)
+_NAMES_KEYS = ("id2label", "label2id", "class_to_idx", "classes", "class_names", "names", "labels")
 _INDEX = r"""["']?(?P<index>\d{1,9})(?:\.0)?["']?"""
 _INDEXED_LINE_PATTERNS = (
     re.compile(_INDEX + r"(?:\s*[,;:|\t]|[.)]?\s)\s*(?P<name>.+)"),
@@ -40,13 +46,23 @@ def resolve_class_names(source: str, class_count: int) -> tuple[str, ...]:
 
 def read_class_names(source: str) -> tuple[str, ...]:
     """`source` is a comma-separated list, or a file of names with or without their indices."""
-    if "," in source and not is_existing_path(source):
-        return _parse_list(source)
-    path = Path(source)
+    is_list = "," in source and not is_existing_path(source)
+    names = _parse_list(source) if is_list else _read_file(Path(source))
+    if not any(names):
+        raise DaflError(
+            t"--classes: {Path(source).name} is empty: it has no class names. Write one name on "
+            t"each line, in the teacher's order, or leave this setting out."
+        )
+    return names
+
+
+def _read_file(path: Path) -> tuple[str, ...]:
+    if path.is_file() and not path.stat().st_size:
+        return ()
     read_file_header(path, limits.MAX_TABLE_BYTES)
-    text = decode_text(path.read_bytes(), path.name).strip()
-    if text.startswith(("[", "{")) and (names := _parse_json(text, path.name)):
-        return names
+    text = decode_text(path.read_bytes(), path.name)
+    if text.strip() and (path.suffix.lower() == ".json" or _LITERAL_PATTERN.match(text.strip())):
+        return _extract_names(_parse_literal(text, path.name), path.name)
     lines = [
         line for raw_line in text.splitlines() if (line := raw_line.strip().strip(",;").strip())
     ]
@@ -62,15 +78,31 @@ def _parse_list(text: str) -> tuple[str, ...]:
     return tuple(_unquote(cell) for _, cells in rows for cell in cells if cell)
 
 
-def _parse_json(text: str, file_name: str) -> tuple[str, ...] | None:
-    """A list, a map from index to name or to [id, name], or a map from name to index."""
+def _parse_literal(text: str, file_name: str) -> object:
+    """JSON, or a list or dictionary as Python prints it."""
     try:
-        content = json.loads(text)
-    except ValueError, RecursionError:
-        return None  # a Python literal, which is parsed by line
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        # Python joins two strings that have no comma between them.
+        if not re.search(r'"\s*"', _STRING_PATTERN.sub('"', text)):
+            with suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(text.strip())
+        raise DaflError(
+            t"--classes: {file_name} is not valid JSON: {summarize_exception(error)}. Correct it "
+            t"there, or save a .txt file with one name on each line."
+        ) from error
+
+
+def _extract_names(content: object, file_name: str) -> tuple[str, ...]:
+    """A list, a map from index to name or to [id, name], or a map from name to index."""
     if isinstance(content, dict):
-        content = content.get("id2label", content)
-    items = content.items() if isinstance(content, dict) else []
+        content = next(
+            (content[key] for key in _NAMES_KEYS if isinstance(content.get(key), list | dict)),
+            content,
+        )
+    if content in ([], {}):
+        return ()
+    items = [(str(k), v) for k, v in content.items()] if isinstance(content, dict) else []
     if isinstance(content, list) and all(isinstance(name, str | int) for name in content):
         return tuple(map(str, content))
     if items and all(isinstance(index, int) for _, index in items):
@@ -78,14 +110,14 @@ def _parse_json(text: str, file_name: str) -> tuple[str, ...] | None:
     pairs = []
     for key, value in items:
         match value:
-            case [str(identifier), str(name)] if re.fullmatch(_INDEX, key):
+            case [str(identifier), str(name)] if key.isdecimal() and re.fullmatch(_INDEX, key):
                 pairs.append((int(key), f"{name} ({identifier})"))
             case str(name) if key.isdecimal() and re.fullmatch(_INDEX, key):
                 pairs.append((int(key), name))
     if not pairs or len(pairs) < len(items):
         raise DaflError(
             t"--classes: {file_name} is neither a JSON list of names nor a map between indices "
-            t"and names. Save one name on each line."
+            t"and names. Save a .txt file with one name on each line."
         )
     return _sort_by_index(pairs, file_name)
 

@@ -23,6 +23,7 @@ from dafl_core.data.downloads import download_split
 from dafl_core.data.file_selection import (
     TABLE_SUFFIXES,
     FileContainer,
+    create_empty_table_error,
     scan_directory,
     scan_zip,
     select_files,
@@ -30,6 +31,7 @@ from dafl_core.data.file_selection import (
 from dafl_core.data.file_validation import list_archive_members, read_file_header
 from dafl_core.data.image_decoding import IMAGE_SUFFIXES
 from dafl_core.data.splits import format_split_name, list_split_warnings, parse_split, select_split
+from dafl_core.data.text_tables import WORKBOOK_SUFFIXES, create_workbook_error
 from dafl_core.errors import DaflError, Message, format_truncated_list
 
 _IDX_IMAGES_PATTERN = re.compile("images.idx3")
@@ -86,8 +88,13 @@ def _locate_dataset(path: Path, split: str) -> _DatasetSource:
     if path.is_dir():
         container = scan_directory(path)
         return _locate_array_files(container, split) or _locate_image_files(container, split)
+    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+        raise create_workbook_error(path.name)
+    is_table = path.suffix.lower() in TABLE_SUFFIXES
+    if is_table and not path.stat().st_size:
+        raise create_empty_table_error(path.name)
     header = read_file_header(path, limits.MAX_DATASET_BYTES)
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    if is_table:
         return _locate_image_files(scan_directory(path.parent), split, path.name)
     if header.startswith(b"PK"):
         members = list_archive_members(path, limits.MAX_UNPACKED_BYTES)

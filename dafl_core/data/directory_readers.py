@@ -47,7 +47,7 @@ def open_image_files(
     if read_labels and selection.label_table:
         labels = read_table_labels(selection.label_table, metadata)
     elif read_labels:
-        labels = _infer_labels(container.path.name, image_names, metadata)
+        labels = _infer_labels(container.path.name, selection, metadata)
     with container.open_files() as open_file:
         bit_depth, warnings = _inspect_images(open_file, selection, metadata)
 
@@ -125,8 +125,11 @@ def _sample_evenly(names: list[str], max_count: int) -> list[str]:
     return names[:: -(-len(names) // max_count)]
 
 
-def _infer_labels(dataset_name: str, image_names: list[str], metadata: ModelMetadata) -> np.ndarray:
+def _infer_labels(
+    dataset_name: str, selection: FileSelection, metadata: ModelMetadata
+) -> np.ndarray:
     """An image's class is its first directory after the common prefix of all directories."""
+    image_names = selection.image_names
     directories = [(dataset_name, *split_path(name)[:-1]) for name in image_names]
     unique_directories = set(directories)
     common_depth = len(find_common_prefix(unique_directories))
@@ -144,7 +147,7 @@ def _infer_labels(dataset_name: str, image_names: list[str], metadata: ModelMeta
     except DaflError as error:
         if not is_flat:
             raise
-        raise DaflError(
+        raise selection.label_table_error or DaflError(
             t"The images in {names[0]} have no labels. Use one subdirectory for each class, add "
             t"a CSV file of file names and labels, or name this class in --classes."
         ) from error

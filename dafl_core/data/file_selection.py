@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import IO
 
@@ -22,7 +22,12 @@ from dafl_core.data.splits import (
     parse_split,
     select_split,
 )
-from dafl_core.data.text_tables import decode_text
+from dafl_core.data.text_tables import (
+    WORKBOOK_SUFFIXES,
+    create_workbook_error,
+    decode_text,
+    iterate_rows,
+)
 from dafl_core.errors import DaflError, Message, format_truncated_list, summarize_exception
 
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -63,6 +68,8 @@ class FileSelection:
     name: str  # of the dataset and its split
     image_names: list[str]
     label_table: LabelTable | None  # its rows are in the order of `image_names`
+    # Without `label_table`: why the file that should hold the labels gives none.
+    label_table_error: DaflError | None
     warnings: list[Message]
 
 
@@ -137,11 +144,13 @@ def select_files(
     if is_unlabeled and selected_split == "test" and "val" in images_by_split:
         selected_split, table = "val", find_table("val")
     image_names = images_by_split[selected_split]
+    table_error = None
     if table_name and table is None:
-        raise DaflError(
-            t"No column of {table_name} names an image under {container.path.name}. "
-            t"Give each row an image's file name and its label."
-        )
+        raise _diagnose_table(container, table_name)
+    if table is None and _is_flat(image_names):
+        workbooks = [n for n in container.file_names if n.lower().endswith(WORKBOOK_SUFFIXES)]
+        unused_names = _list_tables(table_names + workbooks, image_names, selected_split, split)
+        table_error = _diagnose_table(container, unused_names[0]) if unused_names else None
     if table:
         table_split = table.split or parse_split(split_path(table.name)[-1])
         selected_split = selected_split or select_split(table.name, [table_split], split)
@@ -152,7 +161,15 @@ def select_files(
         name=format_split_name(dataset_name, selected_split, images_by_split),
         image_names=list(table.rows) if table else image_names,
         label_table=table,
+        label_table_error=table_error,
         warnings=warnings + list_split_warnings(dataset_name, selected_split, split),
+    )
+
+
+def create_empty_table_error(name: str) -> DaflError:
+    return DaflError(
+        t"{name} is empty: it has no rows of labels. Add a row for each image, with its file name "
+        t"and its label."
     )
 
 
@@ -202,10 +219,27 @@ def _list_tables(
 def _read_table(
     container: FileContainer, name: str, index: ImageIndex, split: str, image_split: str | None
 ) -> LabelTable | None:
+    return parse_label_table(_read_text(container, name), name, index, split, image_split)
+
+
+def _read_text(container: FileContainer, name: str) -> str:
     with container.open_files() as open_file, open_file(name) as file:
         content = file.read(_MAX_LABEL_TABLE_BYTES + 1)
     limits.check_limit(len(content), _MAX_LABEL_TABLE_BYTES, name, "bytes")
-    return parse_label_table(decode_text(content, name), name, index, split, image_split)
+    return decode_text(content, name)
+
+
+def _diagnose_table(container: FileContainer, name: str) -> DaflError:
+    """The error for a table that labels no image."""
+    if name.lower().endswith(WORKBOOK_SUFFIXES):
+        return create_workbook_error(name)
+    rows = [cells for _, cells in islice(iterate_rows(_read_text(container, name), name), 2)]
+    if len(rows) < 2 and not any(cell.lower().endswith(IMAGE_SUFFIXES) for cell in chain(*rows)):
+        return create_empty_table_error(name)
+    return DaflError(
+        t"No column of {name} names an image under {container.path.name}. "
+        t"Give each row an image's file name and its label."
+    )
 
 
 def _list_table_warnings(

@@ -24,6 +24,9 @@ def resolve_file(directory, content, class_count=3):
         "{0: 'cat',\n 1: 'sea lion',\n 2: '호랑이'}",
         "['cat', 'sea lion', '호랑이']",
         '["cat", "sea lion", "호랑이"]',
+        '[\n "cat",\n "sea lion",\n "호랑이",\n]',
+        "['cat',\n 'sea lion', '호랑이']",
+        '{"classes": ["cat", "sea lion", "호랑이"]}',
         '{"id2label": {"1": "sea lion", "0": "cat", "2": "호랑이"}}',
         '{"호랑이": 2, "cat": 0, "sea lion": 1}',
     ],
@@ -39,6 +42,7 @@ def test_reads_class_file_formats(text, tmp_path):
         ("tench, Tinca tinca", "goldfish, Carassius auratus", "hen"),
         ("grade 0", "grade 1", "grade 2"),
         ("2", "0", "1"),
+        ("[background]", "cat", "dog"),
     ],
 )
 def test_numbers_and_commas_in_names_are_kept(names, tmp_path):
@@ -57,6 +61,13 @@ def test_reads_inline_lists(source):
         (b"0,a\n1,b\n3,c", "index 2"),
         (b"a\nb", "got 2 names"),
         (b'{"a": {}}', "JSON"),
+        (b"", "no class names"),
+        (b"\xef\xbb\xbf\r\n", "no class names"),
+        (b"[]", "no class names"),
+        (b'["a", "b", "c"', "not valid JSON.*line 1 column 15"),
+        (b'[\n"a",\n"b"\n"c"]', "not valid JSON.*line 4"),
+        (b'{"0": "a",\n"1": b,\n"2": "c"}', "not valid JSON.*line 2"),
+        (b"PK\x03\x04\x14\x00\xa1", "workbook"),
     ],
 )
 def test_invalid_class_file_error_names_the_cause(content, message, tmp_path):
