@@ -19,6 +19,9 @@ class ModelMetadata:
     resize: tuple[int, ...] | None = None
     crop: str = "none"  # "center", or "none" to stretch the image to the input's size
     interpolation: str = "bilinear"
+    # "floor" or "nearest": of the longer side after the resize, and of the crop's offset.
+    resize_rounding: str = "floor"
+    crop_rounding: str = "nearest"
     # What the network receives; `mean` and `std` are in this order and this range.
     channel_order: str = "rgb"
     pixel_range: int = 1

@@ -21,7 +21,7 @@ def preprocess_for_teacher(images: np.ndarray, metadata: ModelMetadata) -> np.nd
     height, width = _compute_resized_size(size, metadata)
     limits.check_limit(height * width, limits.MAX_IMAGE_PIXELS, "A resized image", "pixels")
     resized = preprocess_images(images, (channel_count, height, width), metadata.interpolation)
-    return _crop_center(resized, *input_size)
+    return _crop_center(resized, metadata)
 
 
 def preprocess_images(
@@ -74,22 +74,27 @@ def _remove_alpha(images: np.ndarray) -> np.ndarray:
 
 
 def _compute_resized_size(size: tuple[int, ...], metadata: ModelMetadata) -> tuple[int, ...]:
-    """Rounds as torchvision's Resize does."""
     if metadata.resize is None:  # the smallest size that covers the input
         scale = max(np.divide(metadata.input_shape[1:], size))
         return tuple(int(side * scale + 1e-6) for side in size)
     if len(metadata.resize) == 2:
         return metadata.resize
+    if metadata.resize_rounding == "nearest":
+        return tuple(round(side * (metadata.resize[0] / min(size))) for side in size)
     return tuple(metadata.resize[0] * side // min(size) for side in size)
 
 
-def _crop_center(images: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Pads a smaller image with zeros, and rounds, as torchvision's CenterCrop does."""
+def _crop_center(images: np.ndarray, metadata: ModelMetadata) -> np.ndarray:
+    """Pads a smaller image with zeros, as torchvision's CenterCrop does."""
+    _, height, width = metadata.input_shape
     deficits = np.maximum(0, np.subtract((height, width), images.shape[2:]))
     if deficits.any():
         padding = [(deficit // 2, (deficit + 1) // 2) for deficit in deficits]
         images = np.pad(images, [(0, 0), (0, 0), *padding])
-    top, left = round((images.shape[2] - height) / 2), round((images.shape[3] - width) / 2)
+    top, left = (
+        round(excess / 2) if metadata.crop_rounding == "nearest" else excess // 2
+        for excess in (images.shape[2] - height, images.shape[3] - width)
+    )
     return images[:, :, top : top + height, left : left + width].copy()
 
 

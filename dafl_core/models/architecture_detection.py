@@ -10,6 +10,7 @@ from torch import Tensor
 from dafl_core.config.bundled import ASSETS_DIRECTORY
 from dafl_core.errors import DaflError, Message, format_truncated_list
 from dafl_core.models.architectures import INPUT_TRANSFORMING_ARCHITECTURES, PRETRAINED_SUFFIX
+from dafl_core.models.fastai_layout import has_fastai_layout, has_timm_body, iterate_library_layouts
 from dafl_core.models.head_replacement import AUXILIARY_HEAD_NAMES, HEAD_NAMES
 
 # Precomputed by `make index`, because constructing a thousand networks takes minutes.
@@ -41,6 +42,15 @@ def compute_body_fingerprint(state_dict: Mapping[str, Tensor]) -> str:
 
 
 def list_architectures(state_dict: Mapping[str, Tensor]) -> list[str]:
+    if not has_fastai_layout(state_dict):
+        return _look_up_architectures(state_dict)
+    names = next(filter(None, map(_look_up_architectures, iterate_library_layouts(state_dict))), [])
+    if has_timm_body(state_dict):
+        return [name for name in names if name.startswith("timm:") or f"timm:{name}" in names]
+    return [name for name in names if not name.startswith("timm:")]
+
+
+def _look_up_architectures(state_dict: Mapping[str, Tensor]) -> list[str]:
     index = _load_index()
     return index.get(compute_fingerprint(state_dict)) or index.get(
         compute_body_fingerprint(state_dict), []

@@ -75,6 +75,11 @@ def select_entry(
     return selected, notes
 
 
+def find_state_dict(tensors: StateDict, predicate: Callable[[StateDict], bool]) -> StateDict | None:
+    """That of the first entry that `predicate` accepts."""
+    return next(filter(predicate, (entry.state_dict for entry in _iterate_entries(tensors))), None)
+
+
 def check_ignored_tensors(entry: CheckpointEntry, metadata: ModelMetadata) -> None:
     """Refuses to ignore a layer after the network, or a normalization before it."""
     class_count = metadata.class_count

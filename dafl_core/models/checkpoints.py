@@ -2,8 +2,7 @@
 
 import copy
 import pickle
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -21,7 +20,12 @@ from dafl_core.data.file_validation import (
     read_file_header,
 )
 from dafl_core.errors import DaflError, format_truncated_list
-from dafl_core.models.restricted_unpickling import load_legacy_checkpoint, load_zip_checkpoint
+from dafl_core.models.foreign_formats import reject_foreign_file
+from dafl_core.models.restricted_unpickling import (
+    Placeholder,
+    load_legacy_checkpoint,
+    load_zip_checkpoint,
+)
 from dafl_core.storage.schema import (
     SAFETENSORS_METADATA_KEY,
     ModelConstruction,
@@ -31,9 +35,11 @@ from dafl_core.storage.schema import (
 )
 
 type StateDict = dict[str, Tensor]
+type _KeyPath = tuple[str | int, ...]  # the subscripts of a value in nested containers
 
 _WRAPPER_PREFIXES = ("module.", "model.", "net.")
 _MAX_NESTING_DEPTH = 4
+_LEGACY_MAGIC_NUMBER = pickle.encode_long(torch.serialization.MAGIC_NUMBER)
 
 
 @dataclass(frozen=True)
@@ -158,7 +164,25 @@ def _read_safetensors(path: Path) -> Checkpoint:
 
 
 def _read_torch_checkpoint(path: Path, header: bytes) -> Checkpoint:
-    if is_zip := header.startswith(b"PK"):
+    _check_torch_format(path, header)
+    load = load_zip_checkpoint if header.startswith(b"PK") else load_legacy_checkpoint
+    try:
+        content = load(path)
+    except Exception as error:
+        raise create_corruption_error(path.name) from error
+    values = dict(_flatten_values(content, (), _MAX_NESTING_DEPTH))
+    tensors = {
+        ".".join(map(str, keys)): value
+        for keys, value in values.items()
+        if keys and isinstance(value, Tensor) and _is_dense(value)
+    }
+    if not any("weight" in key and tensor.ndim > 1 for key, tensor in tensors.items()):
+        _reject_pickled_model(path.name, values, has_tensors=bool(tensors))
+    return Checkpoint(tensors)
+
+
+def _check_torch_format(path: Path, header: bytes) -> None:
+    if header.startswith(b"PK"):
         member_names = list_archive_members(path, limits.MAX_CHECKPOINT_BYTES)
         if any(name.endswith("constants.pkl") for name in member_names):
             raise DaflError(
@@ -167,33 +191,52 @@ def _read_torch_checkpoint(path: Path, header: bytes) -> Checkpoint:
                 t"torch.save(model.state_dict(), 'weights.pt')"
             )
         if not any(name.endswith("data.pkl") for name in member_names):
+            reject_foreign_file(path, header, member_names)
             raise DaflError(t"{path.name} is an archive, not a checkpoint. Extract it first.")
-    elif not header.startswith(pickle.PROTO):
+    elif not (header.startswith(pickle.PROTO) and _LEGACY_MAGIC_NUMBER in header[:32]):
+        reject_foreign_file(path, header, [])
         raise DaflError(
             t"{path.name} is not safetensors, a torch.save file or an .onnx file. In the program "
             t"that created it, run: torch.save(model.state_dict(), 'weights.pt')"
         )
-    try:
-        content = load_zip_checkpoint(path) if is_zip else load_legacy_checkpoint(path)
-    except Exception as error:
-        if not (rejected_global := re.search(r"GLOBAL (\S+)", str(error))):
-            raise create_corruption_error(path.name) from error
-        raise DaflError(
-            t"{path.name} contains a pickled model or other Python objects "
-            t"({rejected_global[1]}), which are not executed. In the program that created it, "
-            t"run: model = torch.load({path.name!r}, weights_only=False); "
-            t"torch.save(model.state_dict(), 'weights.pt')"
-        ) from error
-    return Checkpoint(dict(_flatten_tensors(content, "", _MAX_NESTING_DEPTH)))
 
 
-def _flatten_tensors(content: object, prefix: str, max_depth: int) -> Iterator[tuple[str, Tensor]]:
+def _reject_pickled_model(
+    file_name: str, values: dict[_KeyPath, object], has_tensors: bool
+) -> None:
+    """For a file with no layer's weights. Without any tensor, any object may be the model."""
+    objects = {
+        keys: value
+        for keys, value in values.items()
+        if isinstance(value, Placeholder) and (value.is_model or not has_tensors)
+    }
+    if not objects:
+        return
+    keys = max(objects, key=lambda keys: objects[keys].is_model)
+    subscripts = "".join(f"[{key!r}]" for key in keys)
+    expression = f"torch.load({file_name!r}, weights_only=False){subscripts}"
+    raise DaflError(
+        t"{file_name} contains a pickled model or other Python objects ({objects[keys].name}), "
+        t"which are not executed. In the program that created it, run: model = {expression}; "
+        t"torch.save(model.state_dict(), 'weights.pt')"
+    )
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_quantized)
+
+
+def _flatten_values(
+    content: object, keys: _KeyPath, max_depth: int
+) -> Iterator[tuple[_KeyPath, object]]:
     """An optimizer's state has integer keys, and so is left out."""
-    if isinstance(content, list | tuple) and not prefix:
-        content = {str(index): item for index, item in enumerate(content)}
-    if isinstance(content, Mapping) and max_depth:
-        for key, value in content.items():
-            if isinstance(key, str) and isinstance(value, Tensor):
-                yield prefix + key, value
-            elif isinstance(key, str):
-                yield from _flatten_tensors(value, f"{prefix}{key}.", max_depth - 1)
+    yield keys, content
+    items: Iterable[tuple[str | int, object]] = ()
+    mapping = content.items if isinstance(content, Placeholder) else content
+    if isinstance(content, list | tuple) and not keys:
+        items = enumerate(content)
+    elif isinstance(mapping, Mapping):
+        items = ((key, value) for key, value in mapping.items() if isinstance(key, str))
+    if max_depth:
+        for key, value in items:
+            yield from _flatten_values(value, (*keys, key), max_depth - 1)

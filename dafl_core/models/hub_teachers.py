@@ -1,24 +1,41 @@
-"""Loads pretrained timm and transformers classifiers, with the preprocessing in their configs."""
+"""Loads pretrained timm and transformers classifiers, with their libraries' own preprocessing."""
 
 import json
-import math
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import numpy as np
+import torch
 from PIL import Image
 from torch import nn
 
 from dafl_core.errors import DaflError, import_optional_dependency, summarize_exception
+from dafl_core.models.preprocessing_inference import infer_preprocessing
 from dafl_core.models.teacher_metadata import MetadataDefaults
 from dafl_core.storage.schema import ModelConstruction
 
-type PretrainedModel = tuple[nn.Module, MetadataDefaults, ModelConstruction]
+
+@dataclass(frozen=True)
+class PretrainedModel:
+    network: nn.Module
+    defaults: MetadataDefaults
+    construction: ModelConstruction
+    has_processor: bool = True
 
 
+@torch.random.fork_rng(devices=[])
 def load_timm_model(name: str) -> PretrainedModel:
     """`name` is what `timm.create_model` takes, also `hf-hub:…` and `local-dir:…`."""
     timm = import_optional_dependency("timm")
     try:
         network = timm.create_model(name, pretrained=True)
+        data_config = timm.data.resolve_model_data_config(network)
+        transform = timm.data.create_transform(**data_config)
     except Exception as error:
         raise DaflError(
             t"--teacher: timm could not load {name}: {summarize_exception(error)}. "
@@ -36,31 +53,51 @@ def load_timm_model(name: str) -> PretrainedModel:
             f"{info.label_name_to_description(synset).split(',')[0]} ({synset})"
             for synset in info.label_names()
         )
-    height, width = (math.floor(side / config["crop_pct"]) for side in config["input_size"][1:])
-    keeps_aspect_ratio = height == width and config["crop_mode"] != "squash"
-    defaults = {
-        "arch": f"timm:{config['architecture']}",
-        "input_shape": tuple(config["input_size"]),
-        "mean": tuple(config["mean"]),
-        "std": tuple(config["std"]),
-        "class_names": class_names,
-        "resize": (height,) if keeps_aspect_ratio else (height, width),
-        "crop": "center",
-        "interpolation": config["interpolation"],
-    }
-    return (
-        network,
-        defaults,
-        ModelConstruction(timm_arguments=timm.models.get_model_args(network)),
+    defaults = {"arch": f"timm:{config['architecture']}", "class_names": class_names}
+    defaults |= infer_preprocessing(
+        lambda image: np.asarray(transform(image)), data_config["input_size"][0]
+    )
+    return PretrainedModel(
+        network, defaults, ModelConstruction(timm_arguments=timm.models.get_model_args(network))
     )
 
 
+@torch.random.fork_rng(devices=[])
 def load_transformers_model(name: str) -> PretrainedModel:
     """`name` is a repository on the Hugging Face hub, or a directory. Its code is never run."""
     transformers = import_optional_dependency("transformers")
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
+    with _silence_transformers(transformers):
+        with _convert_loading_errors(name):
+            stored_config, _ = transformers.PreTrainedConfig.get_config_dict(name)
+        if stored_config.get("model_type") == "timm_wrapper":
+            return load_timm_model(f"{'local-dir' if Path(name).is_dir() else 'hf-hub'}:{name}")
+        network = _load_transformers_network(transformers, name)
+        config = network.config
+        defaults = {
+            "arch": f"hf:{config.model_type}",
+            "class_names": tuple(str(config.id2label[index]) for index in range(config.num_labels)),
+            "multi_label": config.problem_type == "multi_label_classification",
+        }
+        values = json.loads(config.to_json_string(use_diff=False))
+        values.pop("_name_or_path", None)
+        construction = ModelConstruction(transformers_config=values)
+        try:
+            processor = transformers.AutoImageProcessor.from_pretrained(
+                name, trust_remote_code=False
+            )
+        except Exception:  # noqa: BLE001
+            # The processor is absent, unknown or the repository's code: the user states the input.
+            return PretrainedModel(network, defaults, construction, has_processor=False)
+
+        def process_image(image: Image.Image) -> np.ndarray:
+            return np.asarray(processor(image, return_tensors="pt")["pixel_values"][0])
+
+        defaults |= infer_preprocessing(process_image, values.get("num_channels", 3))
+        return PretrainedModel(network, defaults, construction)
+
+
+def _load_transformers_network(transformers: ModuleType, name: str) -> Any:
+    with _convert_loading_errors(name):
         network, report = transformers.AutoModelForImageClassification.from_pretrained(
             name,
             trust_remote_code=False,
@@ -68,59 +105,37 @@ def load_transformers_model(name: str) -> PretrainedModel:
             dtype="float32",
             output_loading_info=True,
         )
-    except Exception as error:
-        raise DaflError(
-            t"--teacher: transformers could not load {name}: {summarize_exception(error)}. "
-            t"Check that it is an image classifier."
-        ) from error
     if missing_keys := [*report["missing_keys"], *report["mismatched_keys"]]:
         raise DaflError(
             t"--teacher: {name} has no trained weights for {min(map(str, missing_keys))}. "
             t"Use a model that was fine-tuned for classification."
         )
-    config = network.config
-    defaults = {
-        "arch": f"hf:{config.model_type}",
-        "class_names": tuple(str(config.id2label[index]) for index in range(config.num_labels)),
-        "multi_label": config.problem_type == "multi_label_classification",
-    }
-    values = json.loads(config.to_json_string(use_diff=False))
-    values.pop("_name_or_path", None)
+    return network
+
+
+@contextmanager
+def _convert_loading_errors(name: str) -> Iterator[None]:
     try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    except OSError:
-        pass  # without a preprocessor config, the user states the input
-    else:
-        defaults |= _read_processor(processor.to_dict(), values.get("num_channels", 3))
-    return network, defaults, ModelConstruction(transformers_config=values)
+        yield
+    except Exception as error:
+        raise DaflError(
+            t"--teacher: transformers could not load {name}: {summarize_exception(error)}. "
+            t"Check that it is an image classifier."
+        ) from error
 
 
-def _read_processor(processor: dict[str, Any], channel_count: int) -> MetadataDefaults:
-    def get_size(name: str) -> tuple[int, ...]:
-        size = processor.get(name) or {}
-        return tuple(size[key] for key in ("shortest_edge", "height", "width") if size.get(key))
-
-    resize = get_size("size")
-    input_size = get_size("crop_size") if processor.get("do_center_crop") else resize
-    if not input_size:
-        return {}
-    is_cropped = bool(processor.get("do_center_crop"))
-    # ConvNeXt's processor, which ResNets use too, crops only below 384 pixels.
-    if processor.get("crop_pct") and not is_cropped and resize[0] < 384:
-        resize, is_cropped = (int(resize[0] / processor["crop_pct"]),), True
-    mean, std = [0.0], [1.0]
-    if processor.get("do_normalize"):
-        mean, std = processor["image_mean"], processor["image_std"]
-    # The network gets (pixel · scale − offset − mean) / std, for pixels from 0 to 1.
-    scale = 255 * (processor["rescale_factor"] if processor.get("do_rescale") else 1)
-    offset = 1 if processor.get("rescale_offset") else 0
-    repeat_count = 2 if processor.get("include_top") else 1  # EfficientNet divides by std twice
-    return {
-        "input_shape": (channel_count, input_size[0], input_size[-1]),
-        "mean": tuple(round((value + offset) / scale, 8) for value in mean),
-        "std": tuple(round(value**repeat_count / scale, 8) for value in std),
-        "resize": resize if is_cropped else None,
-        "crop": "center" if is_cropped else "none",
-        "interpolation": Image.Resampling(processor.get("resample", 2)).name.lower(),
-        "channel_order": "bgr" if processor.get("do_flip_channel_order") else "rgb",
-    }
+@contextmanager
+def _silence_transformers(transformers: ModuleType) -> Iterator[None]:
+    """Hides its warnings and progress bars, and restores the caller's settings."""
+    logger = transformers.logging.get_logger()
+    with ExitStack() as restorers:
+        restorers.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.ERROR)
+        # `disable_progress_bar` would also discard the hub client's settings.
+        previous_hook = transformers.logging.set_tqdm_hook(
+            lambda create_bar, arguments, options: create_bar(
+                *arguments, **options | {"disable": True}
+            )
+        )
+        restorers.callback(transformers.logging.set_tqdm_hook, previous_hook)
+        yield

@@ -6,8 +6,10 @@ import torch
 from torch import nn
 
 from dafl_core.config import limits
+from dafl_core.config.metadata import ImageShape
 from dafl_core.config.specs import is_factory
 from dafl_core.errors import Message
+from dafl_core.models import fastai_layout
 from dafl_core.models.architectures import create_model
 from dafl_core.models.canonicalization import canonicalize_layers
 from dafl_core.models.checkpoints import StateDict, load_state_dict_strictly, strip_key_prefixes
@@ -28,8 +30,9 @@ _SENTINEL_CLASS_COUNT = 1013
 @dataclass
 class NetworkBuilder:
     arch: str
-    channel_count: int
+    input_shape: ImageShape
     construction: ModelConstruction
+    fastai_state_dict: StateDict | None = None  # if the checkpoint has that layout
 
     def __post_init__(self) -> None:
         self._is_user_code = is_factory(self.arch)
@@ -38,7 +41,11 @@ class NetworkBuilder:
 
     def has_matching_keys(self, state_dict: StateDict) -> bool:
         """The head of a library's architecture may differ, as it is rebuilt from its tensors."""
-        optional_names = () if self._is_user_code else HEAD_NAMES + AUXILIARY_HEAD_NAMES
+        optional_names: tuple[str, ...] = (
+            () if self._is_user_code else HEAD_NAMES + AUXILIARY_HEAD_NAMES
+        )
+        if self.fastai_state_dict:
+            optional_names = (fastai_layout.HEAD_NAME,)
         return all(
             key.partition(".")[0] in optional_names or "num_batches_tracked" in key
             for key in self._keys ^ state_dict.keys()
@@ -65,15 +72,29 @@ class NetworkBuilder:
             canonicalize_layers(network)
         if self.construction.is_pruned:
             resize_layers(network, state_dict)
-        if not self._is_user_code:
+        if self.fastai_state_dict:
+            resolution = self.construction.resolution or self.input_shape[1:]
+            fastai_layout.attach_head(network, state_dict, (self.input_shape[0], *resolution))
+            notes = [
+                Message(
+                    t"The weights have fastai's layout, so its head was rebuilt on the body of "
+                    t"{self.arch}. For a custom head or y_range, give the model with "
+                    t"--arch FILE.py:FACTORY."
+                )
+            ]
+        elif not self._is_user_code:
             notes = replace_head(network, state_dict)
         load_state_dict_strictly(network, state_dict, self.arch)
         canonicalize_layers(network)
         return network, notes
 
     def _create_network(self, class_count: int) -> nn.Module:
-        construction = self.construction
-        network = create_model(self.arch, self.channel_count, class_count, construction)
+        construction, channel_count = self.construction, self.input_shape[0]
+        if self.fastai_state_dict:
+            is_timm = fastai_layout.has_timm_body(self.fastai_state_dict)
+            network = fastai_layout.create_fastai_network(self.arch, channel_count, is_timm)
+        else:
+            network = create_model(self.arch, channel_count, class_count, construction)
         restructure_network(network, construction.resolution, construction.removed_blocks)
         return network
 

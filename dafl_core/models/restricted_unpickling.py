@@ -6,6 +6,7 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,60 +14,28 @@ import torch
 from torch import Tensor
 
 
-class _Placeholder:
-    """Replaces the training metadata in a checkpoint, so that its classes are not instantiated."""
+@dataclass(eq=False, repr=False)
+class Placeholder:
+    """Replaces a class, a function or an object in a pickle, so that none is imported or called."""
 
-    def __init__(self, *_arguments: object) -> None: ...
+    name: str  # of the class or the function
+    items: dict[object, object] = field(default_factory=dict)  # if it was a mapping
+    is_model: bool = False  # an nn.Module with parameters or layers, which a plain loss is not
 
-    def __setstate__(self, _state: object) -> None: ...
+    def __call__(self, *_arguments: object) -> Placeholder:
+        return Placeholder(self.name)
 
-    def __setitem__(self, _key: object, _value: object) -> None: ...
+    def __setstate__(self, state: object) -> None:
+        self.is_model = isinstance(state, dict) and any(map(state.get, ("_parameters", "_modules")))
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self.items[key] = value
 
     def extend(self, _items: object) -> None: ...
 
-    append = extend
+    append = add = extend
 
 
-_METADATA_GLOBALS = [
-    "argparse.Namespace",
-    "types.SimpleNamespace",
-    "datetime.datetime",
-    "numpy.dtype",
-    "numpy._core.numeric._frombuffer",
-    "numpy.ndarray",
-    *(
-        f"numpy.{core}.multiarray.{name}"
-        for core in ("core", "_core")
-        for name in ("scalar", "_reconstruct")
-    ),
-    *(
-        f"pathlib{module}.{flavor}Path"
-        for module in ("", "._local")
-        for flavor in ("Posix", "Windows", "PurePosix", "PureWindows")
-    ),
-]
-# Classes from these packages hold a training run's hyperparameters.
-_CONFIG_PACKAGES = (
-    "omegaconf",
-    "lightning",
-    "lightning_fabric",
-    "pytorch_lightning",
-    "easydict",
-    "yacs",
-)
-_PLAIN_GLOBALS = [
-    "_codecs.encode",
-    *(
-        f"{module}.{name}"
-        for module in ("__builtin__", "builtins")
-        for name in ("set", "dict", "list", "tuple", "int", "long", "float", "complex", "bytearray")
-    ),
-    "collections.defaultdict",
-    "typing.Any",
-    "collections.Counter",
-    "torch.Size",
-    "torch.device",
-]
 _STORAGE_DTYPES = {
     "Double": torch.float64,
     "Float": torch.float32,
@@ -78,17 +47,16 @@ _STORAGE_DTYPES = {
     "Char": torch.int8,
     "Byte": torch.uint8,
     "Bool": torch.bool,
+    "ComplexFloat": torch.complex64,
+    "ComplexDouble": torch.complex128,
+    "QInt32": torch.int32,
 }
 
 
 def load_zip_checkpoint(path: Path) -> object:
-    with (
-        suppress(pickle.UnpicklingError),
-        warnings.catch_warnings(action="ignore"),
-        torch.serialization.safe_globals([(_Placeholder, name) for name in _METADATA_GLOBALS]),
-    ):
+    with suppress(pickle.UnpicklingError), warnings.catch_warnings(action="ignore"):
         return torch.load(path, map_location="cpu", weights_only=True)
-    # torch's restricted unpickler reads neither protocol 4 nor a dict subclass of hyperparameters.
+    # torch's restricted unpickler reads neither protocol 4 nor an object that is not allow-listed.
     with zipfile.ZipFile(path) as archive:
         pickle_name = next(name for name in archive.namelist() if name.endswith("data.pkl"))
 
@@ -132,7 +100,9 @@ def load_legacy_checkpoint(path: Path) -> object:
     return checkpoint
 
 
-class _RestrictedUnpickler(pickle.Unpickler):
+class _RestrictedUnpickler(pickle._Unpickler):
+    """Extends the Python implementation: the C one requires a real class to create an object."""
+
     def __init__(
         self,
         file: IO[bytes],
@@ -142,6 +112,15 @@ class _RestrictedUnpickler(pickle.Unpickler):
         super().__init__(file, encoding="utf-8", errors="replace")  # for Python 2's strings
         self._storages, self._create_storage = storages, create_storage
 
+    def load_new_object_with_keywords(self) -> None:
+        self.stack.pop()
+        self.load_reduce()
+
+    dispatch = pickle._Unpickler.dispatch | {
+        pickle.NEWOBJ[0]: pickle._Unpickler.dispatch[pickle.REDUCE[0]],
+        pickle.NEWOBJ_EX[0]: load_new_object_with_keywords,
+    }
+
     def find_class(self, module: str, name: str) -> Any:
         """Returns no shared mutable object, because a pickle could modify it process-wide."""
         match f"{module}.{name}":
@@ -149,18 +128,24 @@ class _RestrictedUnpickler(pickle.Unpickler):
                 return OrderedDict
             case "torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2":
                 return lambda data, offset, size, stride, *_: data[offset:].as_strided(size, stride)
-            case "torch._utils._rebuild_parameter":
+            case "torch._utils._rebuild_tensor_v3":  # float8 and the wider unsigned integers
+                return lambda data, offset, size, stride, _requires_grad, _hooks, dtype, *_: (
+                    data.view(dtype)[offset:].as_strided(size, stride)
+                )
+            case "torch._utils._rebuild_parameter" | "torch._utils._rebuild_parameter_with_state":
                 return lambda tensor, *_: tensor
-            case global_name if global_name in _METADATA_GLOBALS + _PLAIN_GLOBALS:
-                return type(name, (_Placeholder,), {})
-            case _ if module.partition(".")[0] in _CONFIG_PACKAGES:
-                return type(name, (_Placeholder,), {})
-            case _ if dtype := _STORAGE_DTYPES.get(name.removesuffix("Storage")):
+            case "torch._tensor._rebuild_from_type_v2":  # a subclass, or a tensor with attributes
+                return lambda rebuild, _class, arguments, _state: rebuild(*arguments)
+            case _ if module.partition(".")[0] == "torch" and name.endswith("Storage"):
+                return _STORAGE_DTYPES.get(name.removesuffix("Storage"), torch.uint8)
+            case _ if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
                 return dtype
             case global_name:
-                raise pickle.UnpicklingError(f"GLOBAL {global_name} is not allowed")
+                return Placeholder(global_name)
 
-    def persistent_load(self, reference: Any) -> Tensor:
+    def persistent_load(self, reference: Any) -> object:
+        if reference[0] == "module":  # the legacy format stores a module's class with its source
+            return reference[1]
         _, dtype, key, _device, element_count, *legacy_view = reference
         if key not in self._storages:
             self._storages[key] = self._create_storage(key, dtype, element_count)

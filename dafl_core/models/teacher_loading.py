@@ -18,14 +18,22 @@ from dafl_core.models.canonicalization import canonicalize_layers
 from dafl_core.models.checkpoint_entries import (
     CheckpointEntry,
     check_ignored_tensors,
+    find_state_dict,
     select_entry,
 )
 from dafl_core.models.checkpoints import convert_to_finite_float32, read_checkpoint
 from dafl_core.models.classifier import Classifier
+from dafl_core.models.fastai_layout import has_fastai_layout
+from dafl_core.models.foreign_formats import reject_foreign_directory
 from dafl_core.models.live_teacher import copy_module
 from dafl_core.models.network_building import NetworkBuilder
 from dafl_core.models.onnx_teacher import load_onnx_teacher
-from dafl_core.models.teacher_metadata import MetadataDefaults, resolve_metadata
+from dafl_core.models.teacher_metadata import (
+    MetadataDefaults,
+    require_reproduced_preprocessing,
+    resolve_metadata,
+)
+from dafl_core.models.torchvision_preprocessing import find_published_preprocessing
 from dafl_core.storage.schema import ModelConstruction
 
 
@@ -77,13 +85,16 @@ def _load_checkpoint_teacher(spec: ModelSpec, config: RunConfig) -> _LoadedNetwo
 
 
 def _load_hub_teacher(spec: ModelSpec, config: RunConfig) -> _LoadedNetwork:
+    if spec.path:
+        reject_foreign_directory(spec.path)
     is_timm = spec.kind == ModelKind.TIMM
     load_model = hub_teachers.load_timm_model if is_timm else hub_teachers.load_transformers_model
-    network, defaults, construction = load_model(spec.name)
-    canonicalize_layers(network)
-    return _LoadedNetwork(
-        network, resolve_metadata(config, defaults, defaults["arch"]), construction
-    )
+    model = load_model(spec.name)
+    if model.has_processor:
+        require_reproduced_preprocessing(config, model.defaults)
+    canonicalize_layers(model.network)
+    metadata = resolve_metadata(config, model.defaults, model.defaults["arch"])
+    return _LoadedNetwork(model.network, metadata, model.construction)
 
 
 def _load_module_teacher(spec: ModelSpec, config: RunConfig) -> _LoadedNetwork:
@@ -123,11 +134,20 @@ def _load_weights_file(path: Path, config: RunConfig) -> _LoadedNetwork:
             checkpoint.tensors, lambda tensors: bool(list_architectures(tensors)), config.entry
         )
         arch, arch_notes = detect_architecture(entry.state_dict)
+    fastai_state_dict = (
+        None if is_factory(arch) else find_state_dict(checkpoint.tensors, has_fastai_layout)
+    )
+    resize_notes: list[Message] = []
+    if not defaults and fastai_state_dict:
+        defaults = {"crop": "center"}  # as fastai's Resize does for validation
+    elif not defaults and config.input_shape:
+        defaults, resize_notes = find_published_preprocessing(arch, config.input_shape, path)
+        if config.resize or config.crop == "none":
+            resize_notes = []
     metadata = resolve_metadata(config, defaults, arch)
-    builder = NetworkBuilder(arch, metadata.input_shape[0], checkpoint.construction)
+    builder = NetworkBuilder(arch, metadata.input_shape, checkpoint.construction, fastai_state_dict)
     entry, notes = select_entry(checkpoint.tensors, builder.has_matching_keys, config.entry)
     state_dict = convert_to_finite_float32(entry.state_dict, path.name)
     network, head_notes = builder.build_network(state_dict)
-    return _LoadedNetwork(
-        network, metadata, checkpoint.construction, notes + arch_notes + head_notes, entry
-    )
+    notes += arch_notes + head_notes + resize_notes
+    return _LoadedNetwork(network, metadata, checkpoint.construction, notes, entry)

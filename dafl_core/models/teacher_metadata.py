@@ -1,15 +1,15 @@
 """Combines what the user states about a teacher's input with what its own files state."""
 
+import math
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any
 
-import torchvision
-
+from dafl_core.config import limits
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.config.options import format_flag, format_value
-from dafl_core.config.run_config import RunConfig
+from dafl_core.config.run_config import OPTIONS, RunConfig
 from dafl_core.errors import DaflError
-from dafl_core.models.architectures import PRETRAINED_SUFFIX, list_torchvision_architectures
 
 # ModelMetadata fields that a model's files supply, by name. Any may be absent.
 type MetadataDefaults = dict[str, Any]
@@ -25,8 +25,6 @@ def resolve_metadata(config: RunConfig, defaults: MetadataDefaults, arch: str) -
         for name in _REQUIRED_FIELDS + _OPTIONAL_FIELDS
         if (value := getattr(config, name)) is not None
     }
-    if "crop" not in defaults and config.input_shape:
-        defaults = _get_published_preprocessing(arch, config.input_shape) | defaults
     values: dict[str, Any] = {"class_names": (), **defaults, **stated, "arch": arch}
     if stated.get("pixel_range", defaults.get("pixel_range", 1)) != defaults.get("pixel_range", 1):
         values |= {name: stated.get(name) for name in ("mean", "std")}
@@ -37,12 +35,7 @@ def resolve_metadata(config: RunConfig, defaults: MetadataDefaults, arch: str) -
             t"--mean 0.5 --std 0.5; without normalization, --mean 0 --std 1.",
             field=missing_names[0],
         )
-    # A file's values must pass the same checks as the flags.
-    replace(
-        config,
-        pixel_range=values.get("pixel_range"),
-        **{name: values[name] for name in _REQUIRED_FIELDS},
-    )
+    _check_file_values({name: value for name, value in values.items() if name not in stated})
 
     if "resize" in stated:
         values["crop"] = stated.get("crop", "center")
@@ -55,37 +48,68 @@ def resolve_metadata(config: RunConfig, defaults: MetadataDefaults, arch: str) -
     metadata = ModelMetadata(**values)
     if config.task:
         metadata = replace(metadata, multi_label=config.task == "multi-label")
-    _check_consistency(metadata)
+    _check_consistency(metadata, stated)
     return metadata
 
 
-def _check_consistency(metadata: ModelMetadata) -> None:
+def require_reproduced_preprocessing(config: RunConfig, defaults: MetadataDefaults) -> None:
+    """Raises unless `config` states what could not be derived from a model's own processor."""
+    stated_names = {name for name in _REQUIRED_FIELDS if getattr(config, name)}
+    if config.crop or config.resize:
+        stated_names.add("crop")
+    known_names = stated_names | defaults.keys()
+    if missing_names := [name for name in (*_REQUIRED_FIELDS, "crop") if name not in known_names]:
+        flags = ", ".join(map(format_flag, missing_names))
+        raise DaflError(
+            t"The teacher's own image processor cannot be reproduced as a resize, a centre crop to "
+            t"one size and a normalization. State the closest preprocessing with {flags}. "
+            t"--crop center keeps an image's aspect ratio, and --crop none stretches it.",
+            field=missing_names[0],
+        )
+
+
+def _check_file_values(values: MetadataDefaults) -> None:
+    """Unlike a flag, a file may state a mean outside the pixel range, or a resize that pads."""
+    max_side = limits.MAX_INPUT_SIDE
+    predicates: dict[str, Callable[[Any], bool]] = {
+        "input_shape": lambda shape: (
+            len(shape) == 3 and shape[0] in (1, 3, 4) and all(4 <= s <= max_side for s in shape[1:])
+        ),
+        "mean": lambda mean: all(map(math.isfinite, mean)),
+        "std": lambda std: all(0 < value < math.inf for value in std),
+        "resize": lambda size: len(size) <= 2 and all(0 < side <= 4 * max_side for side in size),
+        "pixel_range": lambda value: value in (1, 255),
+        "interpolation": lambda name: name in OPTIONS["interpolation"].choices,
+    }
+    for name, is_valid in predicates.items():
+        if (value := values.get(name)) is not None and not is_valid(value):
+            raise _create_file_value_error(name, value)
+
+
+def _check_consistency(metadata: ModelMetadata, stated_names: Container[str]) -> None:
     channel_count, height, width = metadata.input_shape
     for name, values in (("mean", metadata.mean), ("std", metadata.std)):
         if len(values) not in (1, channel_count):
+            if name not in stated_names:
+                raise _create_file_value_error(name, values)
             raise DaflError(
                 t"{format_flag(name)}: expected one value, or one for each of {channel_count} "
                 t"channels; got {format_value(values)}."
             )
     if metadata.channel_order == "bgr" and channel_count != 3:
+        if "channel_order" not in stated_names:
+            raise _create_file_value_error("channel_order", "bgr")
         raise DaflError(t"--channel-order: bgr needs 3 channels; the input has {channel_count}.")
-    if (resize := metadata.resize) and (resize[0] < height or resize[-1] < width):
+    resize = metadata.resize
+    if "resize" in stated_names and resize and (resize[0] < height or resize[-1] < width):
         raise DaflError(
             t"--resize: expected at least the input's {height},{width}; got {format_value(resize)}."
         )
 
 
-def _get_published_preprocessing(arch: str, input_shape: tuple[int, ...]) -> MetadataDefaults:
-    """A torchvision architecture's own resize and crop, if it is used at its own input size."""
-    name = arch.removesuffix(PRETRAINED_SUFFIX)
-    if name not in list_torchvision_architectures():
-        return {}
-    for weights in torchvision.models.get_model_weights(name):
-        transforms = weights.transforms()
-        if tuple(transforms.crop_size) * 2 == input_shape[1:]:
-            return {
-                "resize": tuple(transforms.resize_size),
-                "crop": "center",
-                "interpolation": transforms.interpolation.value,
-            }
-    return {}
+def _create_file_value_error(name: str, value: object) -> DaflError:
+    return DaflError(
+        t"The teacher's own files give {name} = {format_value(value)}, which cannot be used with "
+        t"this input. Override it with {format_flag(name)}.",
+        field=name,
+    )

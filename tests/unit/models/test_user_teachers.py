@@ -1,5 +1,6 @@
 """Teachers as people save them load as trained, and a stored run rebuilds the same network."""
 
+import hashlib
 import json
 from collections import OrderedDict
 
@@ -184,6 +185,83 @@ def test_torchvision_teacher_gets_its_own_resize_at_its_own_size(load):
         == load(state_dict, input_shape="3,224,224", crop="none")[1].crop
         == "none"
     )
+
+
+@pytest.mark.parametrize(
+    ("file_name", "has_published_hash", "options", "expected_resize", "expects_note"),
+    [
+        ("mobilenet_v2.pt", False, {}, 256, True),
+        ("mobilenet_v2.pt", False, {"resize": 240}, 240, False),
+        ("mobilenet_v2.pt", True, {}, 232, False),
+        ("mobilenet_v2-7ebf99e0.pth", False, {}, 232, False),
+        ("mobilenet_IMAGENET1K_V2.pt", False, {}, 232, False),
+    ],
+)
+def test_torchvision_weights_version_is_identified_or_noted(
+    file_name, has_published_hash, options, expected_resize, expects_note, tmp_path, monkeypatch
+):
+    torch.save(torchvision.models.mobilenet_v2().state_dict(), path := tmp_path / file_name)
+    if has_published_hash:
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        weights = torchvision.models.MobileNet_V2_Weights.IMAGENET1K_V2.value
+        monkeypatch.setattr(weights, "url", f"mobilenet_v2-{digest[:8]}.pth")
+    options = INPUT | options | {"teacher": path, "input_shape": (3, 224, 224)}
+    teacher, metadata = load_teacher(RunConfig.from_mapping(options))
+    assert metadata.resize == (expected_resize,)
+    assert ("IMAGENET1K_V2 (--resize 232" in " ".join(teacher.notes)) == expects_note
+
+
+class FastaiPooling(nn.Module):
+    def forward(self, features):
+        pools = (nn.AdaptiveMaxPool2d(1), nn.AdaptiveAvgPool2d(1))
+        return torch.cat([pool(features) for pool in pools], dim=1)
+
+
+class FastaiTimmBody(nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.model = timm.create_model(name, num_classes=0)
+
+    def forward(self, images):
+        return self.model.forward_features(images)
+
+
+def create_fastai_model(arch, is_concatenated):
+    """What fastai's `vision_learner` builds."""
+    if arch.startswith("timm:"):
+        body = FastaiTimmBody(arch.removeprefix("timm:"))
+    else:
+        children = list(torchvision.models.get_model(arch).children())
+        body = nn.Sequential(*children[: -2 if arch == "resnet18" else -1])
+    width = body(IMAGES).shape[1] * (1 + is_concatenated)
+    head = nn.Sequential(
+        *(FastaiPooling() if is_concatenated else nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+        *(nn.BatchNorm1d(width), nn.Dropout(), nn.Linear(width, 16, bias=False), nn.ReLU()),
+        *(nn.BatchNorm1d(16), nn.Dropout(), nn.Linear(16, 5, bias=False)),
+    )
+    network = nn.Sequential(body, head)
+    network(IMAGES)  # updates the BatchNorm statistics
+    return network
+
+
+@pytest.mark.parametrize(
+    ("arch", "is_concatenated"),
+    [("resnet18", True), ("squeezenet1_1", False), ("timm:test_resnet", True)],
+)
+def test_fastai_layout_loads(arch, is_concatenated, load):
+    network = create_fastai_model(arch, is_concatenated)
+    teacher, metadata = load({"model": network.state_dict(), "opt": {"hypers": range(2)}})
+    assert (metadata.arch, metadata.crop) == (arch, "center")
+    images = torch.rand(2, 3, 64, 64)  # a larger feature map distinguishes the two poolings
+    torch.testing.assert_close(teacher(images), network.eval()(images))
+
+
+def test_pruned_fastai_student_loads_as_a_teacher(load, tmp_path):
+    teacher, metadata = load(create_fastai_model("timm:test_resnet", True).state_dict())
+    student = prune_channels(teacher, 0.5)
+    _, construction = describe_student(teacher, metadata, "half", student)
+    (tmp_path / "student").write_bytes(serialize_weights(student.network, metadata, construction))
+    assert_same_logits(load(teacher=tmp_path / "student")[0], student)
 
 
 def test_bgr_and_pixel_range_are_applied(load):
