@@ -67,9 +67,13 @@ def _read_file(path: Path) -> tuple[str, ...]:
         line for raw_line in text.splitlines() if (line := raw_line.strip().strip(",;").strip())
     ]
     if len(lines) == 1:
-        return _parse_list(lines[0])
-    names = _parse_table(text, path.name) or _parse_indexed_lines(lines, path.name)
-    return names or tuple(map(_unquote, lines))
+        names = _parse_list(lines[0])
+        is_header = all(
+            _HEADING_PATTERN.fullmatch(name) or name.lower() in ("id", "index") for name in names
+        )
+        return () if is_header else names
+    indexed_names = _parse_table(text, path.name) or _parse_indexed_lines(lines, path.name)
+    return indexed_names or tuple(map(_unquote, lines))
 
 
 def _parse_list(text: str) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from dafl_core.config import limits
 from dafl_core.config.metadata import ModelMetadata
+from dafl_core.data.label_interpretation import HeadingKind, classify_heading
 from dafl_core.data.labels import convert_labels_to_indices, map_names_to_indices, normalize_name
 from dafl_core.data.splits import parse_split, select_split
 from dafl_core.data.text_tables import iterate_rows
@@ -18,9 +19,7 @@ from dafl_core.errors import DaflError, format_truncated_list
 
 _SAMPLE_ROWS = 50
 _MAX_CELL_COUNT = 100_000_000
-_LABEL_HEADING_PATTERN = re.compile(
-    r"(true|gt)?(labels?|class(es)?|category|target|tags?|y|정답|라벨|레이블)(id|idx|index|name)?"
-)
+_EXTRA_LABEL_HEADINGS = ("y", "tag", "tags")
 _FILE_HEADING_PATTERN = re.compile(r"file|image|img|path|^id$|파일")
 _SPLIT_HEADINGS = ("split", "set", "subset", "usage", "partition")
 
@@ -119,12 +118,6 @@ def parse_label_table(
 def read_table_labels(table: LabelTable, metadata: ModelMetadata) -> np.ndarray:
     """In the order of `table.rows`, from one label column or a 0/1 column for each class."""
     rows = list(table.rows.values())
-    columns = [
-        column
-        for column in range(min(len(cells) for _, cells in rows))
-        if column != table.file_column and any(cells[column] for _, cells in rows)
-    ]
-    headings = {column: table.header[column] if table.header else "" for column in columns}
     if indicator_columns := _find_indicator_columns(table, metadata):
         indicators = [
             [_parse_indicator(table.name, line, cells[column]) for column in indicator_columns]
@@ -132,7 +125,25 @@ def read_table_labels(table: LabelTable, metadata: ModelMetadata) -> np.ndarray:
         ]
         return convert_labels_to_indices(np.array(indicators), metadata, table.name)
 
-    column = _find_label_column(table, headings)
+    # `class_id` and `class_name` may both be present, and must then agree.
+    columns = _find_label_columns(table)
+    labels_by_column = {}
+    for column in columns:
+        try:
+            labels_by_column[column] = _read_label_column(table, column, metadata)
+        except DaflError:
+            # Only beside `label` can a column hold other things, such as superclasses.
+            headings = [table.header[index].casefold() for index in columns] if table.header else []
+            if "label" not in headings or headings[columns.index(column)] == "label":
+                raise
+    labels, *others = labels_by_column.values()
+    if not all(np.array_equal(labels, other) for other in others):
+        raise _create_ambiguity_error(table, list(labels_by_column))
+    return labels
+
+
+def _read_label_column(table: LabelTable, column: int, metadata: ModelMetadata) -> np.ndarray:
+    rows = list(table.rows.values())
     if metadata.multi_label:
         label_lists = [_split_labels(cells[column], metadata.class_names) for _, cells in rows]
         indices = map_names_to_indices(chain(*label_lists), metadata.class_names, table.name)
@@ -176,24 +187,38 @@ def _find_indicator_columns(table: LabelTable, metadata: ModelMetadata) -> list[
     return None
 
 
-def _find_label_column(table: LabelTable, headings: dict[int, str]) -> int:
-    candidates = {
-        column: re.sub(r"[\W_]", "", heading.casefold())
-        for column, heading in headings.items()
-        if not table.header or (heading and heading.casefold() not in _SPLIT_HEADINGS)
-    }
-    named = [column for column, key in candidates.items() if _LABEL_HEADING_PATTERN.fullmatch(key)]
-    exact = [column for column in named if candidates[column] == "label"]
-    columns = exact or named or list(candidates)
-    if not columns:
-        raise DaflError(t"{table.name} has no labels. Add a column named `label`.")
-    if len(columns) > 1:
-        raise DaflError(
-            t"{table.name}: expected one label column; got {len(columns)} "
-            t"({format_truncated_list(headings[column] or column + 1 for column in columns)}). "
-            t"Name it `label`, or give each class a column whose heading is in --classes."
+def _find_label_columns(table: LabelTable) -> list[int]:
+    """Those whose headings best fit true labels, or else the only column that is left."""
+    rows = [cells for _, cells in table.rows.values()]
+    kinds = {}
+    for column in range(min(map(len, rows))):
+        heading = (
+            table.header[column].casefold() if table.header and column < len(table.header) else ""
         )
-    return columns[0]
+        is_excluded = table.header and heading in ("", *_SPLIT_HEADINGS)
+        kind = HeadingKind.LABEL if heading in _EXTRA_LABEL_HEADINGS else classify_heading(heading)
+        if column != table.file_column and not is_excluded and kind != HeadingKind.PREDICTED:
+            kinds[column] = kind
+    best_kind = min(kinds.values(), default=None)
+    columns = [
+        column
+        for column, kind in kinds.items()
+        if kind == best_kind and any(cells[column] for cells in rows)
+    ]
+    if not columns:
+        raise DaflError(t"{table.name} has no labels. Put them in a column named `label`.")
+    if best_kind == HeadingKind.OTHER and len(columns) > 1:
+        raise _create_ambiguity_error(table, columns)
+    return columns
+
+
+def _create_ambiguity_error(table: LabelTable, columns: list[int]) -> DaflError:
+    headings = (table.header[column] if table.header else column + 1 for column in columns)
+    return DaflError(
+        t"{table.name}: expected one label column; got {len(columns)} "
+        t"({format_truncated_list(headings)}). Name the right one `true_label`, or give each "
+        t"class a column whose heading is in --classes."
+    )
 
 
 def _parse_indicator(table_name: str, line: int, cell: str) -> bool:

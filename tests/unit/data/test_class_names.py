@@ -64,6 +64,7 @@ def test_reads_inline_lists(source):
         (b"", "no class names"),
         (b"\xef\xbb\xbf\r\n", "no class names"),
         (b"[]", "no class names"),
+        (b"id,name\n", "no class names"),
         (b'["a", "b", "c"', "not valid JSON.*line 1 column 15"),
         (b'[\n"a",\n"b"\n"c"]', "not valid JSON.*line 4"),
         (b'{"0": "a",\n"1": b,\n"2": "c"}', "not valid JSON.*line 2"),
