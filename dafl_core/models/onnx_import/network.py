@@ -1,6 +1,7 @@
 """The module that executes a static graph on a batch of images."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,12 +10,19 @@ from torch import Tensor, nn
 
 from dafl_core.models.onnx_import.math_operators import MATH_CONVERTERS
 from dafl_core.models.onnx_import.node_context import NodeContext, has_unit_leading_axis
+from dafl_core.models.onnx_import.resize_operator import RESIZE_CONVERTERS
 from dafl_core.models.onnx_import.shape_operators import SHAPE_CONVERTERS
 from dafl_core.models.onnx_import.spatial_operators import SPATIAL_CONVERTERS
 from dafl_core.models.onnx_import.static_graph import StaticGraph, is_weight
 from dafl_core.models.onnx_import.weighted_layers import WEIGHTED_CONVERTERS
 
-NODE_CONVERTERS = WEIGHTED_CONVERTERS | SPATIAL_CONVERTERS | MATH_CONVERTERS | SHAPE_CONVERTERS
+NODE_CONVERTERS = (
+    WEIGHTED_CONVERTERS
+    | SPATIAL_CONVERTERS
+    | RESIZE_CONVERTERS
+    | MATH_CONVERTERS
+    | SHAPE_CONVERTERS
+)
 
 
 @dataclass(frozen=True)
@@ -52,12 +60,14 @@ class OnnxNetwork(nn.Module):
         super().__init__()
         self._input_name = graph.input_name
         self.output_names = graph.output_names  # of tensors in the original graph
+        self.unread_attributes: set[str] = set()  # whose effect the layers lack
         self._steps: list[_Step] = []
         self._layer_counts: Counter[str] = Counter()
         pending_constants = dict(graph.constants)
         for node in graph.nodes:
             context = NodeContext(node, graph)
             layer = NODE_CONVERTERS[node.op_type](context)
+            self.unread_attributes.update(context.list_unread_attributes())
             for name in context.input_names:
                 if name in pending_constants:
                     constant = _Constant(pending_constants.pop(name))
@@ -69,10 +79,15 @@ class OnnxNetwork(nn.Module):
             self._add_step(node.op_type, layer, inputs, outputs)
         self._last_uses = {
             name: index for index, step in enumerate(self._steps) for name, _ in step.inputs
-        } | dict.fromkeys(graph.output_names, len(self._steps))
+        }
         self.eval()
 
     def forward(self, images: Tensor) -> Tensor | tuple[Tensor, ...]:
+        outputs = self.compute_tensors(images, self.output_names)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def compute_tensors(self, images: Tensor, names: Sequence[str]) -> tuple[Tensor, ...]:
+        """`names` are those of the original graph's tensors."""
         values = {self._input_name: images}
         for index, step in enumerate(self._steps):
             arguments = [
@@ -84,10 +99,9 @@ class OnnxNetwork(nn.Module):
             for (name, count), tensor in zip(step.outputs, results, strict=True):
                 values[name] = tensor.squeeze(1) if count else tensor
             for name, _ in step.inputs:
-                if self._last_uses[name] == index:
+                if self._last_uses[name] == index and name not in names:
                     values.pop(name, None)  # frees the activation
-        outputs = tuple(values[name] for name in self.output_names)
-        return outputs[0] if len(outputs) == 1 else outputs
+        return tuple(values[name] for name in names)
 
     def _add_step(
         self,

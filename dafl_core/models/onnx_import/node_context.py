@@ -39,7 +39,9 @@ class NodeContext:
     def __init__(self, node: onnx.NodeProto, graph: StaticGraph) -> None:
         self._node, self._graph = node, graph
         self._attributes = {item.name: helper.get_attribute_value(item) for item in node.attribute}
+        self._read_attribute_names: set[str] = set()
         self.operator, self.opset = node.op_type, graph.opset
+        self.has_dynamic_size = graph.has_dynamic_size
         self.input_names = list(node.input[:1])  # the layer's arguments
         self.output_names = list(node.output[: None if self.operator == "Split" else 1])
         self.output_shapes = [graph.shapes[name] for name in self.output_names]
@@ -53,8 +55,26 @@ class NodeContext:
         )
 
     def get_attribute(self, name: str, default: Any = None) -> Any:
+        self._read_attribute_names.add(name)
         value = self._attributes.get(name, default)
         return value.decode() if isinstance(value, bytes) else value
+
+    def ignore_attributes(self, *names: str) -> None:
+        """For attributes that the static shapes already reflect, or that change no result."""
+        self._read_attribute_names.update(names)
+
+    def list_unread_attributes(self) -> list[str]:
+        """`Operator.name=value` for each that the converter did not read and is not the default."""
+        return [
+            f"{self.operator}.{name}={self.get_attribute(name)}"
+            for name, value in self._attributes.items()
+            if name not in self._read_attribute_names and value != self._get_default_value(name)
+        ]
+
+    def _get_default_value(self, name: str) -> Any:
+        schema = onnx.defs.get_schema(self.operator, self.opset, self._node.domain)
+        attribute = schema.attributes.get(name)
+        return helper.get_attribute_value(attribute.default_value) if attribute else None
 
     def is_constant(self, index: int) -> bool:
         return self._node.input[index] in self._graph.constants
@@ -114,5 +134,5 @@ class NodeContext:
         if not is_supported:
             raise DaflError(
                 t"--teacher: the ONNX operator {self.operator} is not supported with {variant}. "
-                t"Use the model's PyTorch weights."
+                t"Export the model again without it, or give PyTorch weights if you have them."
             )

@@ -18,20 +18,57 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate",
 
 
 def _convert_reshape(node: NodeContext) -> nn.Module:
-    """Leaves the channel count free where it can be identified, because pruning changes it."""
+    """Leaves sizes free where it can: pruning changes the channel count, and an image its size."""
+    node.ignore_attributes("axis", "axes")  # of Flatten, Squeeze and Unsqueeze
     source, target = node.input_shape, node.output_shape
     if source == target:
         return nn.Identity()
     node.has_extra_batch_axis = not all(map(has_unit_leading_axis, (source, target)))
     sizes = list(target if node.has_extra_batch_axis else target[1:])
     non_unit_axes = [axis for axis, size in enumerate(sizes) if size > 1]
-    if len(non_unit_axes) == 1:
-        sizes[non_unit_axes[0]] = -1
-    elif non_unit_axes and source[-1] == target[-1] > 1:
+    # The input's axes of a size above 1, counted from the last.
+    source_axes = [axis for axis in range(-len(source), 0) if source[axis] > 1]
+    leading_axes = dict(zip(non_unit_axes[:-1], source_axes, strict=False))
+    if non_unit_axes and all(sizes[new] == source[old] for new, old in leading_axes.items()):
+        # Only unit axes change, or trailing axes are merged.
+        sizes[non_unit_axes[-1]] = -1
+        return Operation(partial(_reshape_like_input, sizes=sizes, source_axes=leading_axes))
+    if non_unit_axes and source[-1] == target[-1] > 1:
         sizes[-1] = -1
     elif non_unit_axes and source[:2] == target[:2] and not node.has_extra_batch_axis:
         sizes[0] = -1
     return Operation(lambda inputs: inputs.reshape(inputs.shape[0], *sizes))
+
+
+def _reshape_like_input(inputs: Tensor, sizes: list[int], source_axes: dict[int, int]) -> Tensor:
+    """`source_axes` maps an index of `sizes` to the axis of `inputs` whose size replaces it."""
+    sizes = [
+        inputs.shape[source_axes[axis]] if axis in source_axes else size
+        for axis, size in enumerate(sizes)
+    ]
+    return inputs.reshape(inputs.shape[0], *sizes)
+
+
+def _convert_block_rearrangement(node: NodeContext) -> nn.Module:
+    """In DCR mode, a channel's index is (row, column, channel); in CRD, (channel, row, column)."""
+    node.check_image_layout()
+    size, mode = node.get_attribute("blocksize"), node.check_attribute("mode", "DCR", "CRD")
+
+    def move_to_depth(inputs: Tensor) -> Tensor:
+        blocks = inputs.unflatten(3, (-1, size)).unflatten(2, (-1, size))
+        order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+        return blocks.permute(order).flatten(1, 3)
+
+    def move_to_space(inputs: Tensor) -> Tensor:
+        if mode == "DCR":
+            inputs = inputs.unflatten(1, (size * size, -1)).transpose(1, 2).flatten(1, 2)
+        return functional.pixel_shuffle(inputs, size)
+
+    return Operation(move_to_depth if node.operator == "SpaceToDepth" else move_to_space)
+
+
+def _convert_tile(node: NodeContext) -> nn.Module:
+    return Operation(partial(torch.tile, dims=node.get_constant(1).tolist()))
 
 
 def _convert_transpose(node: NodeContext) -> nn.Module:
@@ -62,6 +99,7 @@ def _convert_concat(node: NodeContext) -> nn.Module:
 def _convert_split(node: NodeContext) -> nn.Module:
     onnx_axis = node.get_attribute("axis", 0)
     (axis,) = node.use_axes([onnx_axis])
+    node.ignore_attributes("split", "num_outputs")
     sizes = [shape[onnx_axis] for shape in node.output_shapes]
     return Operation(lambda inputs: inputs.split(sizes, axis))
 
@@ -76,10 +114,11 @@ def _convert_slice(node: NodeContext) -> nn.Module:
         size = node.input_shape[onnx_axis]
         indices = range(size)[slice(*bounds)]
         if indices.step < 0:
-            indices = indices[::-1]
             flipped_axes.append(axis)
+            indices = indices[::-1]
+            bounds = [indices.start, indices.stop, indices.step]
         if len(indices) < size:
-            slices[axis] = slice(indices.start, indices.stop, indices.step)
+            slices[axis] = slice(*bounds)
     index = tuple(slices)
     return Operation(
         lambda inputs: inputs[index].flip(flipped_axes) if flipped_axes else inputs[index]
@@ -117,26 +156,29 @@ def _convert_pad(node: NodeContext) -> nn.Module:
         for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True)
         if before or after
     }
+    mode = _PAD_MODES[node.check_attribute("mode", *_PAD_MODES)]
+    constant = np.ravel(node.get_argument("value", 2, 0)).item()
     if not pads_by_axis:
         return nn.Identity()
     node.use_axes(pads_by_axis)
-    mode = _PAD_MODES[node.check_attribute("mode", *_PAD_MODES)]
     # torch lists the last axis first. Except with a constant, it pads both spatial axes or neither.
     first_axis = min(pads_by_axis) if mode == "constant" else min(*pads_by_axis, 2)
     padding = [
         size for axis in range(first_axis, rank)[::-1] for size in pads_by_axis.get(axis, (0, 0))
     ]
-    value = np.asarray(node.get_argument("value", 2, 0)).item() if mode == "constant" else None
+    value = constant if mode == "constant" else None
     return Operation(partial(functional.pad, pad=padding, mode=mode, value=value))
 
 
 SHAPE_CONVERTERS: dict[str, NodeConverter] = {
     **dict.fromkeys(("Flatten", "Reshape", "Squeeze", "Unsqueeze"), _convert_reshape),
+    **dict.fromkeys(("DepthToSpace", "SpaceToDepth"), _convert_block_rearrangement),
     "Concat": _convert_concat,
     "Expand": _convert_expand,
     "Gather": _convert_gather,
     "Pad": _convert_pad,
     "Slice": _convert_slice,
     "Split": _convert_split,
+    "Tile": _convert_tile,
     "Transpose": _convert_transpose,
 }

@@ -1,4 +1,4 @@
-"""Converts pooling, resizing and local response normalization of [N, C, H, W] tensors."""
+"""Converts padding, pooling and local response normalization of [N, C, H, W] tensors."""
 
 import math
 from collections.abc import Sequence
@@ -12,56 +12,71 @@ from dafl_core.models.onnx_import.node_context import NodeContext, NodeConverter
 
 type Padding = tuple[int, int, int, int]  # left, right, top, bottom
 
-# From Resize's mode and coordinate transformation to interpolate's mode and align_corners.
-_INTERPOLATIONS = {
-    ("nearest", "asymmetric"): ("nearest", None),
-    ("nearest", "half_pixel"): ("nearest-exact", None),
-    ("linear", "half_pixel"): ("bilinear", False),
-    ("linear", "pytorch_half_pixel"): ("bilinear", False),
-    ("linear", "align_corners"): ("bilinear", True),
-    ("cubic", "half_pixel"): ("bicubic", False),
-    ("cubic", "pytorch_half_pixel"): ("bicubic", False),
-    ("cubic", "align_corners"): ("bicubic", True),
-}
 
+class _SamePadding(nn.Module):
+    """`auto_pad`'s SAME modes, whose padding depends on the input's size if a stride exceeds 1."""
 
-def resolve_padding(node: NodeContext, kernel_size: Sequence[int]) -> Padding:
-    auto_pad = node.get_attribute("auto_pad", "NOTSET")
-    if not auto_pad.startswith("SAME"):
-        top, left, bottom, right = node.get_attribute("pads", (0, 0, 0, 0))
+    def __init__(self, node: NodeContext, kernel_size: Sequence[int], value: float) -> None:
+        super().__init__()
+        self.is_upper = node.get_attribute("auto_pad") == "SAME_UPPER"
+        self.strides = node.get_attribute("strides", (1, 1))
+        dilations = node.get_attribute("dilations", (1, 1))
+        self.extents = [(kernel_size[axis] - 1) * dilations[axis] + 1 for axis in range(2)]
+        self.value = value
+
+    def compute_padding(self, shape: Sequence[int]) -> Padding:
+        pads = []
+        for axis in (-1, -2):
+            remainder = (shape[axis] - 1) % self.strides[axis] + 1
+            total = torch.sym_max(self.extents[axis] - remainder, 0)
+            before = total // 2 if self.is_upper else total - total // 2
+            pads += [before, total - before]
+        left, right, top, bottom = pads
         return left, right, top, bottom
-    strides, dilations = (node.get_attribute(name, (1, 1)) for name in ("strides", "dilations"))
-    pads = []
-    for axis in (-1, -2):
-        extent = (node.output_shape[axis] - 1) * strides[axis]
-        extent += (kernel_size[axis] - 1) * dilations[axis] + 1
-        total = max(extent - node.input_shape[axis], 0)
-        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-        pads += [before, total - before]
-    left, right, top, bottom = pads
-    return left, right, top, bottom
+
+    def forward(self, images: Tensor) -> Tensor:
+        return functional.pad(images, self.compute_padding(images.shape), value=self.value)
+
+
+def resolve_padding(
+    node: NodeContext,
+    kernel_size: Sequence[int],
+    value: float = 0.0,
+    max_native_padding: tuple[float, float] = (math.inf, math.inf),
+) -> tuple[tuple[int, int], nn.Module | None]:
+    """The `padding` of torch's layer, which pads both sides equally, or a layer before it."""
+    top, left, bottom, right = node.get_attribute("pads", (0, 0, 0, 0))
+    if node.get_attribute("auto_pad", "NOTSET").startswith("SAME"):
+        layer = _SamePadding(node, kernel_size, value)
+        if node.has_dynamic_size and max(layer.strides) > 1 and max(kernel_size) > 1:
+            return (0, 0), layer
+        left, right, top, bottom = layer.compute_padding(node.input_shape)
+    max_top, max_left = max_native_padding
+    if top == bottom <= max_top and left == right <= max_left:
+        return (top, left), None
+    return (0, 0), nn.ConstantPad2d((left, right, top, bottom), value)
 
 
 def _convert_pooling(node: NodeContext) -> nn.Module:
     node.check_image_layout()
-    kernel_size = tuple(node.get_attribute("kernel_shape"))
+    kernel_size = height, width = tuple(node.get_attribute("kernel_shape"))
     stride = tuple(node.get_attribute("strides", (1, 1)))
     ceil_mode = bool(node.get_attribute("ceil_mode"))
-    padding = left, right, top, bottom = resolve_padding(node, kernel_size)
-    # torch's pooling pads both sides equally, by at most half the kernel size.
-    is_native = left == right <= kernel_size[1] // 2 and top == bottom <= kernel_size[0] // 2
-    native_padding = (top, left) if is_native else 0
+    value = -math.inf if node.operator == "MaxPool" else 0.0
+    # torch's pooling pads by at most half the kernel size.
+    padding, padding_layer = resolve_padding(node, kernel_size, value, (height // 2, width // 2))
     layer: nn.Module
     if node.operator == "MaxPool":
+        node.ignore_attributes("storage_order")  # of the indices output
         dilation = tuple(node.get_attribute("dilations", (1, 1)))
-        layer = nn.MaxPool2d(kernel_size, stride, native_padding, dilation, ceil_mode=ceil_mode)
-        return layer if is_native else nn.Sequential(nn.ConstantPad2d(padding, -math.inf), layer)
+        layer = nn.MaxPool2d(kernel_size, stride, padding, dilation, ceil_mode=ceil_mode)
+        return nn.Sequential(padding_layer, layer) if padding_layer else layer
     node.check_attribute("dilations", [1, 1])
     counts_padding = bool(node.get_attribute("count_include_pad"))
-    layer = nn.AvgPool2d(kernel_size, stride, native_padding, ceil_mode, counts_padding)
-    if is_native:
+    layer = nn.AvgPool2d(kernel_size, stride, padding, ceil_mode, counts_padding)
+    if not padding_layer:
         return layer
-    layer = nn.Sequential(nn.ZeroPad2d(padding), layer)
+    layer = nn.Sequential(padding_layer, layer)
     return layer if counts_padding else Operation(partial(_average_without_padding, layer))
 
 
@@ -76,25 +91,6 @@ def _convert_global_pooling(node: NodeContext) -> nn.Module:
     axes = node.use_axes(range(2, len(node.input_shape)))
     function = torch.mean if node.operator == "GlobalAveragePool" else torch.amax
     return Operation(partial(function, dim=axes, keepdim=True))
-
-
-def _convert_resize(node: NodeContext) -> nn.Module:
-    node.check_image_layout()
-    node.check_support(node.input_shape[1] == node.output_shape[1], "axis=1")
-    mode = node.get_attribute("mode", "nearest")
-    default_transformation = "half_pixel" if node.opset > 10 else "asymmetric"
-    transformation = node.get_attribute("coordinate_transformation_mode", default_transformation)
-    node.check_support((mode, transformation) in _INTERPOLATIONS, f"mode={mode}/{transformation}")
-    torch_mode, align_corners = _INTERPOLATIONS[mode, transformation]
-    return Operation(
-        partial(
-            functional.interpolate,
-            size=node.output_shape[2:],
-            mode=torch_mode,
-            align_corners=align_corners,
-            antialias=bool(node.get_attribute("antialias")),
-        )
-    )
 
 
 def _convert_local_response_norm(node: NodeContext) -> nn.Module:
@@ -113,5 +109,4 @@ SPATIAL_CONVERTERS: dict[str, NodeConverter] = {
     "GlobalMaxPool": _convert_global_pooling,
     "LRN": _convert_local_response_norm,
     "MaxPool": _convert_pooling,
-    "Resize": _convert_resize,
 }

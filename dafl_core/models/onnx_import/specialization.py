@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -9,52 +10,73 @@ from onnx import helper, numpy_helper, shape_inference
 from onnx.reference import ReferenceEvaluator
 
 from dafl_core.deployment.graph_input import NCHW_TO_NHWC, GraphInput
+from dafl_core.deployment.legacy_operators import DEFAULT_DOMAINS, get_opset
 from dafl_core.errors import DaflError
 from dafl_core.models.onnx_import.network import NODE_CONVERTERS
+from dafl_core.models.onnx_import.resize_operator import RESIZE_CONVERTERS, scale_size
+from dafl_core.models.onnx_import.score_outputs import is_float_type, select_score_tensors
 from dafl_core.models.onnx_import.static_graph import Shape, StaticGraph, check_constant_size
 
-FLOAT_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 _IMAGE_NAME = "dafl::image"
-_DEFAULT_DOMAINS = ("", "ai.onnx")
+_ML_DOMAIN = "ai.onnx.ml"
 # Supported only where they do not depend on pixel values.
 _CONSTANT_OPERATORS = {
     *("Constant", "ConstantOfShape", "Range", "Shape", "Size", "If", "DequantizeLinear"),
     *("Mod", "Floor", "Ceil", "Round", "Sin", "Cos", "And", "Or", "CumSum", "ReduceProd"),
-    *("Tile", "Trilu", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
+    *("Trilu", "GatherElements", "GatherND", "ScatterElements", "ScatterND"),
 }
 # Shape inference reads the values of constants such as axes, pads and split sizes.
 _MAX_SHAPE_CONSTANT_SIZE = 1024
 
 
 def specialize_graph(model: onnx.ModelProto, graph_input: GraphInput) -> StaticGraph:
-    """Keeps the floating-point outputs; an integer output, such as an ArgMax, has no gradient."""
-    opset = max(item.version for item in model.opset_import if item.domain in _DEFAULT_DOMAINS)
+    """Keeps the floating-point scores; a label, such as an ArgMax, has no gradient."""
+    opset = get_opset(model)
     specializer = _GraphSpecializer(opset, graph_input)
     specializer.add_graph(model.graph)
-    outputs = model.graph.output
-    float_outputs = [value for value in outputs if value.type.tensor_type.elem_type in FLOAT_TYPES]
-    output_names = [value.name for value in float_outputs or outputs]
+    constants = specializer.constants
+    shapes = {name: shape for name, shape in specializer.shapes.items() if name not in constants}
+    float_shapes = {
+        name: shape
+        for name, shape in shapes.items()
+        if is_float_type(specializer.element_types[name])
+    }
+    output_names = select_score_tensors(model.graph, float_shapes, set(constants))
+    if not output_names:
+        raise ValueError("no output depends on the image")
     if operators := specializer.list_unsupported_operators(output_names):
         raise DaflError(
             t"--teacher: the ONNX graph has unsupported operators: {', '.join(operators)}. "
-            t"Export a floating-point model that ends at its class scores, without quantization "
-            t"or runtime-specific optimization, or use its PyTorch weights."
+            t"Export a floating-point model without quantization or runtime-specific "
+            t"optimization, or cut the file at its class scores with onnx.utils.extract_model."
         )
-    return StaticGraph(
+    graph = StaticGraph(
         nodes=specializer.nodes,
-        constants={
-            name: value if value.dtype.kind in "biu" else value.astype(np.float32, copy=False)
-            for name, value in specializer.constants.items()
-        },
-        shapes={
-            name: specializer.shapes[name]
-            for name in specializer.shapes
-            if name not in specializer.constants
-        },
+        constants=constants,
+        shapes=shapes,
         input_name=_IMAGE_NAME,
         output_names=output_names,
         opset=opset,
+        has_dynamic_size=_has_dynamic_size(model.graph, graph_input),
     ).remove_unused_values()
+    return replace(
+        graph,
+        constants={
+            name: value if value.dtype.kind in "biu" else value.astype(np.float32, copy=False)
+            for name, value in graph.constants.items()
+        },
+    )
+
+
+def _has_dynamic_size(graph: onnx.GraphProto, graph_input: GraphInput) -> bool:
+    image = next(value for value in graph.input if value.name == graph_input.name)
+    axes = image.type.tensor_type.shape.dim
+    return not axes or any(axis.dim_value <= 0 for axis in axes[1:])
+
+
+def _get_domain(node: onnx.NodeProto) -> str:
+    """The name under which onnx registers the node's schema."""
+    return "" if node.domain in DEFAULT_DOMAINS else node.domain
 
 
 class _GraphSpecializer:
@@ -62,7 +84,7 @@ class _GraphSpecializer:
         self.nodes: list[onnx.NodeProto] = []
         self.constants: dict[str, np.ndarray] = {}
         self.shapes: dict[str, Shape] = {_IMAGE_NAME: (1, *graph_input.image_shape)}
-        self._element_types = {_IMAGE_NAME: graph_input.element_type}
+        self.element_types = {_IMAGE_NAME: graph_input.element_type}
         # For each value that cannot be computed, the unsupported operators that it depends on.
         self._unsupported_operators: dict[str, list[str]] = {}
         self._opset = opset
@@ -85,7 +107,10 @@ class _GraphSpecializer:
         )
 
     def _add_node(self, node: onnx.NodeProto) -> None:
-        is_standard = node.domain in _DEFAULT_DOMAINS
+        if node.op_type == "CastLike" and node.input[1] in self.element_types:
+            element_type = self.element_types[node.input[1]]
+            node = helper.make_node("Cast", node.input[:1], node.output, to=element_type)
+        is_standard = node.domain in (*DEFAULT_DOMAINS, _ML_DOMAIN)
         operator = node.op_type if is_standard else f"{node.domain}.{node.op_type}"
         is_constant = all(name in self.constants for name in node.input if name)
         unsupported = self.list_unsupported_operators(node.input)
@@ -98,6 +123,8 @@ class _GraphSpecializer:
             self._evaluate_node(node, {node.input[0]: placeholder})
         elif is_constant and operator == "If":
             self._inline_branch(node)
+        elif operator == "Constant":
+            self._evaluate_node(node, {})  # before opset 9, its schema rejects integers
         elif is_constant:
             check_constant_size(
                 sum(math.prod(shape) for _, shape in self._infer_outputs(node).values())
@@ -115,7 +142,7 @@ class _GraphSpecializer:
 
     def _add_constant(self, name: str, value: np.ndarray) -> None:
         self.constants[name], self.shapes[name] = value, value.shape
-        self._element_types[name] = helper.np_dtype_to_tensor_dtype(value.dtype)
+        self.element_types[name] = helper.np_dtype_to_tensor_dtype(value.dtype)
 
     def _evaluate_node(self, node: onnx.NodeProto, inputs: dict[str, np.ndarray]) -> None:
         graph = helper.make_graph(
@@ -150,30 +177,49 @@ class _GraphSpecializer:
 
     def _add_reshape(self, input_name: str, output_name: str, shape: Shape) -> None:
         self.shapes[output_name] = shape
-        self._element_types[output_name] = self._element_types[input_name]
+        self.element_types[output_name] = self.element_types[input_name]
         self.nodes.append(helper.make_node("Reshape", [input_name], [output_name]))
 
     def _add_runtime_node(self, node: onnx.NodeProto) -> None:
         outputs = self._infer_outputs(node)
+        if node.domain == _ML_DOMAIN:  # Scaler and Normalizer have no shape inference
+            outputs = {node.output[0]: (onnx.TensorProto.FLOAT, self.shapes[node.input[0]])}
+        for name, (element_type, shape) in outputs.items():
+            self.element_types[name], self.shapes[name] = element_type, shape
         if node.output[0] not in outputs:  # its shape depends on pixel values
             self._mark_unsupported(node, [node.op_type])
-        for name, (element_type, shape) in outputs.items():
-            self._element_types[name], self.shapes[name] = element_type, shape
+        elif node.op_type in RESIZE_CONVERTERS:
+            self._correct_resized_shape(node)
         # A copy without the node's metadata, which holds the exporter's local paths.
         self.nodes.append(
             onnx.NodeProto(
-                op_type=node.op_type, input=node.input, output=node.output, attribute=node.attribute
+                op_type=node.op_type,
+                domain=_get_domain(node),
+                input=node.input,
+                output=node.output,
+                attribute=node.attribute,
             )
         )
+
+    def _correct_resized_shape(self, node: onnx.NodeProto) -> None:
+        """onnx applies `scales` in float64, and can infer one pixel less than ONNX Runtime has."""
+        input_shape, shape = self.shapes[node.input[0]], list(self.shapes[node.output[0]])
+        scales_name = "".join(node.input[1:2] if self._opset < 11 else node.input[2:3])
+        axes = next(
+            (item.ints for item in node.attribute if item.name == "axes"), range(len(shape))
+        )
+        for axis, scale in zip(axes, self.constants.get(scales_name, ()), strict=False):
+            shape[axis] = scale_size(input_shape[axis], scale)
+        self.shapes[node.output[0]] = tuple(shape)
 
     def _infer_outputs(self, node: onnx.NodeProto) -> dict[str, tuple[int, Shape]]:
         """The element type and the shape of each output whose shape is static."""
         names = [name for name in node.input if name]
         output_types = shape_inference.infer_node_outputs(
-            onnx.defs.get_schema(node.op_type, self._opset),
+            onnx.defs.get_schema(node.op_type, self._opset, _get_domain(node)),
             node,
             {
-                name: helper.make_tensor_type_proto(self._element_types[name], self.shapes[name])
+                name: helper.make_tensor_type_proto(self.element_types[name], self.shapes[name])
                 for name in names
             },
             {

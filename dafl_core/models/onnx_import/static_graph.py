@@ -14,6 +14,7 @@ from dafl_core.config import limits
 type Shape = tuple[int, ...]
 
 _MAX_HYPERPARAMETER_SIZE = 4
+_DYNAMIC_SIZE_KEY = "has_dynamic_size"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class StaticGraph:
     input_name: str  # [1, C, H, W]
     output_names: list[str]
     opset: int
+    has_dynamic_size: bool  # the file's input has a dynamic height or width
 
     def remove_unused_values(self) -> Self:
         used_names, nodes = set(self.output_names), []
@@ -66,6 +68,8 @@ def encode_graph(graph: StaticGraph) -> str:
         value_info=list(value_infos.values()),
     )
     model = helper.make_model(proto, opset_imports=[helper.make_opsetid("", graph.opset)])
+    if graph.has_dynamic_size:
+        model.metadata_props.add(key=_DYNAMIC_SIZE_KEY)
     return base64.b64encode(model.SerializeToString()).decode()
 
 
@@ -91,4 +95,5 @@ def decode_graph(text: str) -> StaticGraph:
         input_name=proto.input[0].name,
         output_names=[value.name for value in proto.output],
         opset=model.opset_import[0].version,
+        has_dynamic_size=any(item.key == _DYNAMIC_SIZE_KEY for item in model.metadata_props),
     )

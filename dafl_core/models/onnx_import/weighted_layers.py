@@ -28,21 +28,21 @@ def _convert_convolution(node: NodeContext) -> nn.Module:
     node.check_image_layout()
     weight, bias = node.get_constant(1), node.get_optional_constant(2)
     output_count, _, height, width = weight.shape
-    left, right, top, bottom = resolve_padding(node, (height, width))
-    is_symmetric = (left, top) == (right, bottom)
+    node.ignore_attributes("kernel_shape")  # it repeats the weight's shape
+    padding, padding_layer = resolve_padding(node, (height, width))
     layer = nn.Conv2d(
         node.input_shape[1],
         output_count,
         (height, width),
         stride=tuple(node.get_attribute("strides", (1, 1))),
-        padding=(top, left) if is_symmetric else 0,
+        padding=padding,
         dilation=tuple(node.get_attribute("dilations", (1, 1))),
         groups=node.get_attribute("group", 1),
         bias=bias is not None,
         device=_META,
     )
     _assign_tensors(layer, weight=weight, bias=bias)
-    return layer if is_symmetric else nn.Sequential(nn.ZeroPad2d((left, right, top, bottom)), layer)
+    return nn.Sequential(padding_layer, layer) if padding_layer else layer
 
 
 def _create_linear(weight: np.ndarray, bias: np.ndarray | None) -> nn.Module:
@@ -54,11 +54,12 @@ def _create_linear(weight: np.ndarray, bias: np.ndarray | None) -> nn.Module:
 
 
 def _convert_gemm(node: NodeContext) -> nn.Module:
-    node.check_attribute("transA", 0)
     weight, bias = node.get_constant(1), node.get_optional_constant(2)
+    node.check_attribute("transA", 0)
+    bias_scale = node.get_attribute("beta", 1)
     return _create_linear(
         (weight if node.get_attribute("transB") else weight.T) * node.get_attribute("alpha", 1),
-        None if bias is None else bias * node.get_attribute("beta", 1),
+        None if bias is None else bias * bias_scale,
     )
 
 
@@ -75,8 +76,10 @@ def _convert_matmul(node: NodeContext) -> nn.Module:
 
 def _convert_batch_norm(node: NodeContext) -> nn.Module:
     node.check_image_layout((2, 3, 4))
-    node.check_attribute("training_mode", 0)
+    node.ignore_attributes("momentum")  # it applies only in training
     weight, bias, mean, variance = (node.get_constant(index) for index in range(1, 5))
+    if weight.shape == node.input_shape[1:2]:
+        node.ignore_attributes("spatial")  # statistics for each channel are spatial ones
     layer_type = nn.BatchNorm2d if len(node.input_shape) == 4 else nn.BatchNorm1d
     return _assign_tensors(
         layer_type(len(weight), node.get_attribute("epsilon", 1e-5), device=_META),
@@ -89,6 +92,7 @@ def _convert_batch_norm(node: NodeContext) -> nn.Module:
 
 
 def _convert_layer_norm(node: NodeContext) -> nn.Module:
+    node.ignore_attributes("stash_type")  # the precision of the statistics
     axis = node.get_attribute("axis", -1)
     node.use_axes([axis])
     shape, bias = node.input_shape[axis:], node.get_optional_constant(2)
@@ -103,6 +107,7 @@ def _convert_layer_norm(node: NodeContext) -> nn.Module:
 def _convert_group_norm(node: NodeContext) -> nn.Module:
     """InstanceNormalization is the case of one channel in each group."""
     node.check_image_layout((3, 4))
+    node.ignore_attributes("stash_type")
     channel_count = node.input_shape[1]
     group_count = node.get_attribute("num_groups", channel_count)
     # Before opset 21, GroupNormalization has one scale and one bias for each group.

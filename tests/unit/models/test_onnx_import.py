@@ -4,11 +4,9 @@ import warnings
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import safetensors.torch
 import torch
-from onnx import numpy_helper
 from torch import nn
 from torchvision import models
 from torchvision.models.convnext import CNBlockConfig
@@ -20,8 +18,14 @@ from dafl_core.errors import DaflError
 from dafl_core.exporters.graph_export import GraphExporter
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.hooks import list_batch_norm_inputs
-from dafl_core.models.onnx_import.loading import create_onnx_network, load_onnx_network
+from dafl_core.models.onnx_import.loading import create_onnx_network
 from dafl_core.models.profiling import count_parameters
+from tests.helpers.onnx_import import (
+    create_weight,
+    load_checked_network,
+    run_onnx_runtime,
+    save_graph,
+)
 from tests.helpers.pruning import prune_channels
 
 IMAGE_SHAPE = (3, 32, 32)
@@ -80,29 +84,6 @@ def create_classifier(network, shape=IMAGE_SHAPE):
     return Classifier(network, shape, (0.5,), (0.25,))
 
 
-def create_weight(*shape):
-    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
-
-
-def save_graph(directory, body, signature="float[1,3,8,8] x", opset=18, **constants):
-    """`body` is in ONNX's text syntax, and computes `y` from `x`."""
-    model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["" : {opset}, "com.example" : 1]>'
-        f"graph ({signature}) => (float[] y) {{ {body} }}"
-    )
-    model.graph.initializer.extend(
-        numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()
-    )
-    onnx.save(model, directory / "model.onnx")
-    return directory / "model.onnx"
-
-
-def run_onnx_runtime(path, images):
-    session = onnxruntime.InferenceSession(path)
-    outputs = [session.run(None, {"x": image[None].numpy()})[0] for image in images]
-    return torch.from_numpy(np.stack(outputs)).reshape(len(images), -1)
-
-
 def assert_same_scores_and_gradients(actual_network, expected_network):
     for batch_size in (1, 3):
         images = torch.randn(batch_size, *IMAGE_SHAPE, requires_grad=True)
@@ -128,7 +109,7 @@ def assert_same_scores_and_gradients(actual_network, expected_network):
 )
 def test_imported_network_matches_its_source_and_can_be_pruned(tmp_path, name, options):
     source = create_network(name)
-    teacher = load_onnx_network(export_network(source, tmp_path / "model.onnx", **options), None)
+    teacher = load_checked_network(export_network(source, tmp_path / "model.onnx", **options), None)
     assert teacher.input_shape == IMAGE_SHAPE
     assert_same_scores_and_gradients(teacher.network, source)
 
@@ -145,7 +126,7 @@ def test_imported_network_matches_its_source_and_can_be_pruned(tmp_path, name, o
 @pytest.mark.parametrize("name", ["shufflenet", "convnext", "vit"])
 def test_copy_runs_in_channels_last_under_autocast(tmp_path, name):
     path = export_network(create_network(name), tmp_path / "model.onnx")
-    classifier = create_classifier(load_onnx_network(path, None).network)
+    classifier = create_classifier(load_checked_network(path, None).network)
     copied = copy.deepcopy(classifier)
     copied.set_memory_format(torch.channels_last)
     images = torch.rand(3, *IMAGE_SHAPE)
@@ -156,19 +137,19 @@ def test_copy_runs_in_channels_last_under_autocast(tmp_path, name):
 
 def test_exported_student_imports_with_its_metadata(tmp_path):
     path = export_network(create_network("vit"), tmp_path / "model.onnx")
-    student = prune_channels(create_classifier(load_onnx_network(path, None).network), 0.7)
+    student = prune_channels(create_classifier(load_checked_network(path, None).network), 0.7)
     metadata = ModelMetadata(
         arch="onnx", input_shape=IMAGE_SHAPE, mean=(0.5,), std=(0.25,), class_names=tuple("abcde")
     )
     path.write_bytes(GraphExporter(student, metadata).export_onnx())
-    teacher = load_onnx_network(path, None)
+    teacher = load_checked_network(path, None)
     assert_same_scores_and_gradients(teacher.network, student)
     assert "0.25" in "".join(teacher.metadata_props.values())
 
 
 def test_unfolded_batch_norm_keeps_its_running_statistics(tmp_path):
     source = create_network("densenet")
-    network = load_onnx_network(export_network(source, tmp_path / "model.onnx"), None).network
+    network = load_checked_network(export_network(source, tmp_path / "model.onnx"), None).network
     last_point = list_batch_norm_inputs(create_classifier(network))[-1]
     layer = network.get_submodule(last_point.layer)
     assert torch.equal(layer.running_var, source.features.norm5.running_var)
@@ -180,7 +161,7 @@ def test_stored_graph_has_no_weights_or_source_paths(tmp_path):
     for node in model.graph.node:
         node.doc_string = str(tmp_path)
     onnx.save(model, path)
-    graph_bytes = base64.b64decode(load_onnx_network(path, None).graph)
+    graph_bytes = base64.b64decode(load_checked_network(path, None).graph)
     assert len(graph_bytes) < path.stat().st_size / 10
     assert bytes(tmp_path) not in graph_bytes
 
@@ -207,7 +188,7 @@ def test_keras_style_graph_takes_nchw_and_can_be_pruned(tmp_path):
         w2=create_weight(16, 5) / 5,
         b2=create_weight(5),
     )
-    teacher = load_onnx_network(path, None)
+    teacher = load_checked_network(path, None)
     assert teacher.input_shape == (3, 9, 7)
     images = torch.randn(3, 3, 9, 7)
     expected = run_onnx_runtime(path, images.permute(0, 2, 3, 1))
@@ -256,11 +237,37 @@ def test_keras_style_graph_takes_nchw_and_can_be_pruned(tmp_path):
             {"c": False},
         ),
         ("label = ArgMax<axis=1>(x) y = Relu(x)", 18, {}),
+        ("y = Clip(x, a, b)", 18, {"a": np.float32([-0.5]), "b": np.float32([0.5])}),
+        ("y = Selu<alpha=2.0, gamma=3.0>(x)", 18, {}),
+        ("a = Selu(x) b = Celu<alpha=2.0>(x) c = ThresholdedRelu(x) y = Mean(a, b, c)", 18, {}),
+        ("y = Swish<alpha=1.7>(x)", 24, {}),
+        ("c = CastLike(i, x) d = CastLike(x, c) y = Mul(d, c)", 18, {"i": 3}),
+        ("y = SpaceToDepth<blocksize=2>(x)", 18, {}),
+        ("t = Tile(x, r) y = DepthToSpace<blocksize=2>(t)", 18, {"r": [1, 4, 1, 2]}),
+        ('t = Tile(x, r) y = DepthToSpace<blocksize=2, mode="CRD">(t)', 18, {"r": [1, 4, 1, 1]}),
+        ("y = Tile(x, r)", 18, {"r": [2, 1, 2, 1]}),
+        ("y = Upsample<scales=[1.0,1.0,2.0,1.5]>(x)", 7, {}),
+        ('y = Upsample<mode="linear">(x, s)', 9, {"s": np.float32([1, 1, 2, 3])}),
+        ("y = Resize(x, s)", 10, {"s": np.float32([1, 1, 0.7, 1.3])}),
+        ("y = ImageScaler<scale=2.0, bias=[1.0,2.0,3.0]>(x)", 7, {}),
+        ("s = Constant<value=int64[2] {1,-1}>() y = Reshape(x, s)", 7, {}),
+        ("y = LpNormalization<axis=1, p=1>(x)", 18, {}),
+        ("y = ReduceSumSquare<axes=[2]>(x)", 13, {}),
+        (
+            "f = ReduceMax<axes=[2,3], keepdims=0>(x)"
+            "y = ai.onnx.ml.Scaler<offset=[1.0,2.0,3.0], scale=[3.0,2.0,1.0]>(f)",
+            13,
+            {},
+        ),
+        *(
+            (f'f = Flatten(x) y = ai.onnx.ml.Normalizer<norm="{norm}">(f)', 18, {})
+            for norm in ("MAX", "L1", "L2")
+        ),
     ],
 )
 def test_operator_matches_onnx_runtime_for_each_image(tmp_path, body, opset, constants):
     path = save_graph(tmp_path, body, opset=opset, **constants)
-    teacher = load_onnx_network(path, None)
+    teacher = load_checked_network(path, None)
     restored = create_onnx_network(teacher.graph)
     restored.load_state_dict(teacher.network.state_dict())
     images = torch.randn(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
@@ -279,7 +286,7 @@ def test_operator_matches_onnx_runtime_for_each_image(tmp_path, body, opset, con
 )
 def test_input_forms_take_float_nchw(tmp_path, signature, input_shape, expected_shape):
     path = save_graph(tmp_path, "c = Cast<to=1>(x) y = Flatten(c)", signature)
-    teacher = load_onnx_network(path, input_shape)
+    teacher = load_checked_network(path, input_shape)
     assert teacher.input_shape == expected_shape
     images = torch.rand(2, *expected_shape)
     assert torch.equal(teacher.network(images), images.flatten(1))
@@ -297,7 +304,7 @@ def test_input_forms_take_float_nchw(tmp_path, signature, input_shape, expected_
 )
 def test_unusable_input_is_rejected(tmp_path, signature, input_shape, message):
     with pytest.raises(DaflError, match=message):
-        load_onnx_network(save_graph(tmp_path, "y = Relu(x)", signature), input_shape)
+        load_checked_network(save_graph(tmp_path, "y = Relu(x)", signature), input_shape)
 
 
 @pytest.mark.parametrize(
@@ -310,25 +317,30 @@ def test_unusable_input_is_rejected(tmp_path, signature, input_shape, message):
         ),
         ("y = Conv(x, x)", {}, r"Conv is not supported with input\[1\]=dynamic"),
         ("c = ConstantOfShape(s) y = Add(x, c)", {"s": [10**9, 3, 8, 8]}, "the limit is"),
-        ("y = Mul(x, w)", {"w": np.float32("nan")}, "differ from ONNX Runtime's by nan"),
-        # The module rounds down where this mode rounds up.
+        ("y = Mul(x, w)", {"w": np.float32("nan")}, "differs from ONNX Runtime's by nan"),
         (
-            'y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="ceil">(x,,,s)',
-            {"s": [1, 3, 5, 5]},
-            "differ from ONNX Runtime's",
+            'y = Resize<coordinate_transformation_mode="tf_crop_and_resize">(x, r, , s)',
+            {"r": np.float32([0, 0, 0, 0, 1, 1, 0.5, 1]), "s": [1, 3, 5, 5]},
+            "Resize is not supported with coordinate_transformation_mode=tf_crop_and_resize",
         ),
+        ("y = Dropout(x, , t)", {"t": True}, "Dropout is not supported with training_mode=1"),
+        # Each would give the lowest score to the predicted class, or drop a layer.
+        ("f = Flatten(x) y = ArgMin<axis=1>(f)", {}, "operators: ArgMin"),
+        ("f = Flatten(x) y, i = TopK<largest=0>(f, k)", {"k": [2]}, "operators: TopK"),
+        ("f = Flatten(x) v, i = TopK(f, k) y = ReduceMean(v)", {"k": [2]}, "operators: TopK"),
+        ("y, i = TopK(x, k)", {"k": [2]}, "operators: TopK"),
     ],
 )
 def test_unconvertible_graph_is_rejected(tmp_path, body, constants, message):
     with pytest.raises(DaflError, match=message):
-        load_onnx_network(save_graph(tmp_path, body, **constants), None)
+        load_checked_network(save_graph(tmp_path, body, **constants), None)
 
 
 @pytest.mark.parametrize("content", [b"", b"not a model"])
 def test_corrupt_file_is_rejected(tmp_path, content):
     (tmp_path / "model.onnx").write_bytes(content)
     with pytest.raises(DaflError, match=r"model\.onnx cannot be loaded"):
-        load_onnx_network(tmp_path / "model.onnx", None)
+        load_checked_network(tmp_path / "model.onnx", None)
 
 
 def test_external_data_is_read_only_from_the_model_directory(tmp_path):
@@ -346,7 +358,7 @@ def test_external_data_is_read_only_from_the_model_directory(tmp_path):
 
     def load_with_location(location):
         (directory / "model.onnx").write_bytes(create_model(location).SerializeToString())
-        return load_onnx_network(directory / "model.onnx", None)
+        return load_checked_network(directory / "model.onnx", None)
 
     network = load_with_location("weights.bin").network
     assert torch.equal(network(torch.ones(1, 3, 8, 8))[0], torch.from_numpy(weight))
