@@ -24,7 +24,7 @@ class StateTracker(TorchDispatchMode):
     """
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._device = device
         self._known_addresses: set[int] = set()
         self._snapshots: list[tuple[Tensor, Tensor]] = []
