@@ -37,7 +37,7 @@ class _Sample:
     """A random subset of a dataset, in random order."""
 
     labels: np.ndarray
-    predictions: np.ndarray  # with the stated normalization
+    predictions: np.ndarray  # the baseline that an alternative must improve on
     batch_size: int
     # Takes an alternative and indices into the sample; returns predictions.
     predict: Callable[[_Alternative, np.ndarray], np.ndarray]
@@ -79,14 +79,22 @@ def check_normalization(
         batch_size=int(np.clip(_BATCH_PIXELS // pixel_count, _MIN_BATCH_SIZE, _MAX_BATCH_SIZE)),
         predict=predict_alternative,
     )
-    best = _screen_alternatives(_list_alternatives(metadata, images), sample)
-    if (best_predictions := _confirm_alternative(best, sample)) is None:
+    alternatives, best = _list_alternatives(metadata, images), None
+    # Screening can miss the best of several gains, so each gain becomes the next baseline.
+    while alternatives:
+        candidate = _screen_alternatives(alternatives, sample)
+        if (candidate_predictions := _confirm_alternative(candidate, sample)) is None:
+            break
+        best, sample = candidate, replace(sample, predictions=candidate_predictions)
+        alternatives.remove(candidate)
+    if best is None:
         return []
+    best_accuracy = compute_accuracy(sample.predictions, labels)
     settings, field = _describe_settings(metadata, best.metadata)
     return [
         Message(
             t"The teacher scores {compute_accuracy(predictions, labels):.1%} with the stated "
-            t"preprocessing and {compute_accuracy(best_predictions, labels):.1%} with {settings}, "
+            t"preprocessing and {best_accuracy:.1%} with {settings}, "
             t"on {len(labels):,} images of {dataset.name}. Check the preprocessing against the "
             t"training code, and distil again if it differs.",
             field,
@@ -110,9 +118,9 @@ def _list_alternatives(stated: ModelMetadata, images: np.ndarray) -> list[_Alter
     mean, std = _compute_moments(images)
     order = stated.channel_order
     candidates = [
-        create_metadata(*normalization, 1, order)
-        for normalization in COMMON_NORMALIZATIONS
-        if len(normalization[0]) in (1, channel_count)
+        create_metadata(common_mean, common_std, 1, order)
+        for common_mean, common_std in COMMON_NORMALIZATIONS
+        if len(common_mean) in (1, channel_count)
     ]
     candidates.append(create_metadata((0.0,), (1.0,), 255, order))
     if channel_count == 3:
