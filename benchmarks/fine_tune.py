@@ -50,7 +50,7 @@ def main() -> None:
     config = PretrainingConfig(
         epochs=arguments.epochs, learning_rate=arguments.rate, affine_strength=0.5, batch_size=32
     )
-    model = Classifier.from_metadata(network.to(select_device("auto")), metadata)
+    model = Classifier.from_metadata(network.to(select_device("auto")[0]), metadata)
     for loss in train_supervised(model, images, labels, config):
         print(f"loss {loss:.3f}", flush=True)
     arguments.out.write_bytes(serialize_weights(network, metadata))

@@ -22,7 +22,7 @@ from dafl_core.evaluation.evaluator import predict_labels
 from dafl_core.evaluation.metrics import compute_accuracy
 from dafl_core.evaluation.onnx_inference import create_onnx_predictor
 from dafl_core.exporters.graph_export import GraphExporter
-from dafl_core.jobs.run_artifacts import open_own_dataset
+from dafl_core.jobs.evaluation_job import open_own_dataset
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.teacher_loading import load_teacher
 from dafl_core.storage.run import ModelFile, Run

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dafl_core import jobs, pipeline, reporting
-from dafl_core.config.run_config import OPTIONS, RunConfig
+from dafl_core.config.run_config import RunConfig
 from dafl_core.config.sweep_config import GRID, SweepConfig
 from dafl_core.errors import DaflError
 from dafl_core.jobs.run_job import RunCallback, RunRequest, estimate_run, execute_run
 from dafl_core.jobs.sweep_job import execute_sweep
+from dafl_core.storage.export_result import ExportResult
 from dafl_core.storage.exports import resolve_output_paths, write_output
 from dafl_core.storage.run import Run
 from dafl_core.storage.run_summary import RunSummary, summarize_run, summarize_store
 from dafl_core.storage.schema import (
-    AgreementEstimate,
     Deployment,
     Evaluation,
     LatencySetting,
@@ -37,6 +37,15 @@ def distill(
     request = RunRequest(
         config=RunConfig.from_mapping(_describe_teacher(settings)), output_directory=_to_path(out)
     )
+    return summarize_run(execute_run(get_default_store(), request, callback))
+
+
+def quantize(
+    *, out: str | Path | None = None, callback: RunCallback | None = None, **settings: Any
+) -> RunSummary:
+    """The unchanged teacher in int8, calibrated on generated images, as an ordinary run."""
+    config = RunConfig.for_quantization(_describe_teacher(settings))
+    request = RunRequest(config=config, output_directory=_to_path(out))
     return summarize_run(execute_run(get_default_store(), request, callback))
 
 
@@ -81,7 +90,12 @@ def forecast(*, callback: RunCallback | None = None, **settings: Any) -> RunEsti
 
 def evaluate(run: RunReference, data: str | Path, *, classes: str | None = None) -> Evaluation:
     """Evaluates a run's student and teacher on labeled images, and stores the result."""
-    return jobs.run_artifacts.evaluate_run(get_default_store(), _open_run(run), str(data), classes)
+    return jobs.evaluation_job.evaluate_run(get_default_store(), _open_run(run), str(data), classes)
+
+
+def remove_evaluation(run: RunReference, eval_id: str) -> None:
+    """Removes what `evaluate` stored, with its warnings. `eval_id` is that of its result."""
+    jobs.evaluation_job.remove_evaluation(_open_run(run), eval_id)
 
 
 def export(
@@ -94,40 +108,32 @@ def export(
     model: str = "student",
     precision: str | None = None,
     resolution: int | None = None,
-) -> Evaluation | AgreementEstimate | None:
-    """Writes each file whose path is given. It replaces only what an earlier export wrote.
+    interface: str | None = None,
+    runtime: str | None = None,
+    force: bool = False,
+    teacher: nn.Module | None = None,
+    arch: str | None = None,
+    student: str | None = None,
+) -> ExportResult:
+    """Writes each file whose path is given, and returns their contracts, scores and warnings.
 
-    `precision` and `resolution` change the ONNX file, which is then scored on the run's images.
-    Without any, an int8 file gets an estimate of its agreement with the teacher.
+    Without `force`, it replaces only what an earlier export wrote. `precision`, `resolution` and
+    `runtime` change the ONNX file, which is then measured again. The last three arguments are
+    those of `load_student`; only `torch` with `interface="original"` needs them.
     """
-    OPTIONS["precision"].validate("precision", precision)
-    is_variant = precision is not None or resolution is not None
-    if is_variant and not onnx:
-        raise DaflError("--precision and --resolution apply to the file of --onnx. Name one.")
     arguments = {"onnx": onnx, "torch": torch, "safetensors": safetensors, "samples": samples}
-    store, opened_run = get_default_store(), _open_run(run)
-    paths = resolve_output_paths(
-        store,
-        {f"--{name}": path for name, path in arguments.items() if path},
-        opened_run.config.get_paths().values(),
+    options = jobs.export_formats.ExportOptions(
+        model=model,
+        precision=precision,
+        resolution=resolution,
+        interface=interface,
+        runtime=runtime,
+        code_overrides=_create_code_overrides(teacher, arch, student),
     )
-    if not paths:
-        raise DaflError("Name a file to write with --onnx, --torch, --safetensors or --samples.")
-    contents = {
-        path: jobs.run_artifacts.get_export_bytes(opened_run, model, flag.removeprefix("--"))
-        for flag, path in paths.items()
-    }
-    evaluation: Evaluation | AgreementEstimate | None = None
-    if is_variant:
-        builder = jobs.graph_variants.VariantBuilder(opened_run)
-        variant = builder.get_variant(model, precision, resolution)
-        contents[paths["--onnx"]] = graph = builder.build_graph(variant)
-        evaluation = jobs.run_artifacts.evaluate_graph(store, opened_run, graph)
-        if evaluation is None and variant.precision == "int8":
-            evaluation = builder.estimate_agreement(variant, graph)
-    for path, content in contents.items():
-        write_output(store, path, content)
-    return evaluation
+    destinations = {name: path for name, path in arguments.items() if path}
+    return jobs.export_job.export_run(
+        get_default_store(), _open_run(run), destinations, options, force=force
+    )
 
 
 def deploy(
@@ -180,9 +186,17 @@ def load_student(
     A run that was made with a `FILE.py:FACTORY` needs it again, as `arch` or `student`; one
     that was made from a live module needs that as `teacher`.
     """
+    overrides = _create_code_overrides(teacher, arch, student)
+    return pipeline.load_stored_models(_open_run(run), **overrides)[1]
+
+
+def _create_code_overrides(
+    teacher: nn.Module | None, arch: str | None, student: str | None
+) -> dict[str, Any]:
     arguments = {"teacher": teacher, "arch": arch, "student": student}
-    overrides = {name: value for name, value in arguments.items() if value is not None}
-    return pipeline.load_stored_models(_open_run(run), **_describe_teacher(overrides))[1]
+    return _describe_teacher(
+        {name: value for name, value in arguments.items() if value is not None}
+    )
 
 
 def _execute_sweep(

@@ -5,10 +5,10 @@ from functools import partial
 import streamlit as st
 
 from dafl_core.config import limits
+from dafl_core.deployment.contract import format_onnx_snippet
 from dafl_core.deployment.latency import iterate_race
 from dafl_core.jobs.graph_variants import VariantBuilder
 from dafl_core.jobs.launcher import deploy_in_worker
-from dafl_core.jobs.run_artifacts import format_onnx_snippet
 from dafl_core.reporting import deployment_views, html, run_views
 from dafl_core.storage.run import ModelFile
 from dafl_core.storage.schema import Candidate, Deployment, LatencySetting
@@ -123,7 +123,13 @@ def render_deployment(page: PageContext, deployment: Deployment) -> None:
             case "layers":
                 render_html(deployment_views.build_layer_table(deployment, translate))
             case "code":
-                st.code(format_onnx_snippet(page.run, f"{get_variant_name(candidate)}.onnx"))
+                st.code(
+                    format_onnx_snippet(
+                        (interface := VariantBuilder(page.run).get_interface()),
+                        interface.default_name,
+                        f"{get_variant_name(candidate)}.onnx",
+                    )
+                )
             case _:
                 render_measure_controls(page, deployment.setting)
 

@@ -9,8 +9,8 @@ import streamlit as st
 
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError
+from dafl_core.jobs.export_formats import format_pt2_snippet
 from dafl_core.jobs.launcher import estimate_in_worker, evaluate_in_worker
-from dafl_core.jobs.run_artifacts import format_pt2_snippet
 from dafl_core.reporting import html, model_views, run_views
 from dafl_core.storage.run import ModelFile, Run
 from pages.forms.model_form import FIELD_NAMES, ModelForm

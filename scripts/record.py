@@ -23,7 +23,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 import dafl_core
-from dafl_core.cli.console import SweepProgressBar, format_sweep_results
+from dafl_core.cli.progress import SweepProgress, format_sweep_results
 from dafl_core.config.bundled import BUNDLED_TEACHERS
 from dafl_core.config.run_config import RunConfig
 from dafl_core.config.sweep_config import SweepConfig
@@ -138,7 +138,7 @@ def record_runs() -> None:
 
 def record_sweep(values: dict[str, Any]) -> SweepResults:
     """Writes the results into the package, without run IDs and without local paths."""
-    sweep = execute_sweep(get_default_store(), SweepConfig.from_mapping(values), SweepProgressBar())
+    sweep = execute_sweep(get_default_store(), SweepConfig.from_mapping(values), SweepProgress())
     results = collect_sweep_results(sweep)
     print(format_sweep_results(sweep, results), flush=True)
     if results is None or sweep.status.state != State.FINISHED:

@@ -1,18 +1,20 @@
 """One handler for each command. Results go to standard output, and progress to standard error."""
 
+import itertools
 import json
 import os
 import runpy
 import sys
+from collections.abc import Callable, Sized
 from contextlib import closing, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import asdict
-from tqdm import tqdm
 
 from dafl_core import api, jobs, pipeline
-from dafl_core.cli import console
+from dafl_core.cli import console, progress
 from dafl_core.config.run_config import RunConfig
 from dafl_core.config.specs import FACTORIES_VARIABLE, parse_architecture_spec
 from dafl_core.config.sweep_config import GRID, SweepConfig
@@ -20,43 +22,47 @@ from dafl_core.errors import DaflError
 from dafl_core.jobs.sweep_job import execute_sweep
 from dafl_core.storage.exports import resolve_output_paths, write_output
 from dafl_core.storage.run_summary import RunSummary, encode_csv, summarize_run, summarize_store
-from dafl_core.storage.schema import AgreementEstimate, State, encode_output_json
+from dafl_core.storage.schema import State, encode_output_json
 from dafl_core.storage.store import get_default_store
 from dafl_core.storage.sweep_results import collect_sweep_results
-from dafl_core.storage.verdict import list_estimate_warnings
 
 INTERRUPTED_EXIT_STATUS = 130
+_WARNING_EXIT_STATUS = 3
 
 
-def handle_distill(*, as_json: bool, dry_run: bool, out: str | None, **settings: Any) -> int:
-    # A user's model may print, which must not mix with the result.
+def handle_distill(
+    *, as_json: bool, strict: bool, dry_run: bool, out: str | None, **settings: Any
+) -> int:
+    if not dry_run:
+        return _execute_run(partial(api.distill, out=out, **settings), as_json, strict)
     with redirect_stdout(sys.stderr):
-        callback = console.RunProgressBar()
-        result = (
-            api.forecast(callback=callback, **settings)
-            if dry_run
-            else api.distill(out=out, callback=callback, **settings)
-        )
-    if isinstance(result, RunSummary):
-        return _report_run(result, as_json)
-    _print_result(result, console.format_estimate(result), as_json)
-    return 0
+        estimate = api.forecast(callback=progress.RunProgress(), **settings)
+    _print_result(estimate, console.format_estimate(estimate), as_json)
+    return _get_exit_status(console.list_estimate_warnings(estimate), strict)
 
 
-def handle_continue(*, run: str, as_json: bool, out: str | None, **overrides: Any) -> int:
-    with redirect_stdout(sys.stderr):
-        summary = api.resume(run, out=out, callback=console.RunProgressBar(), **overrides)
-    return _report_run(summary, as_json)
+def handle_quantize(*, as_json: bool, strict: bool, **settings: Any) -> int:
+    return _execute_run(partial(api.quantize, **settings), as_json, strict)
+
+
+def handle_continue(*, run: str, as_json: bool, strict: bool, **overrides: Any) -> int:
+    return _execute_run(partial(api.resume, run, **overrides), as_json, strict)
 
 
 def handle_sweep(
-    *, as_json: bool, out: Path | None, ray: str | None, csv: Path | None, **values: Any
+    *,
+    as_json: bool,
+    strict: bool,
+    out: Path | None,
+    ray: str | None,
+    csv: Path | None,
+    **values: Any,
 ) -> int:
     config = SweepConfig.from_mapping(values)
     store = get_default_store()
     csv_paths = resolve_output_paths(store, {"--csv": csv} if csv else {}, config.list_paths())
-    with redirect_stdout(sys.stderr), closing(console.SweepProgressBar()) as progress_bar:
-        sweep = execute_sweep(store, config, progress_bar, out, ray)
+    with redirect_stdout(sys.stderr), closing(progress.SweepProgress()) as callback:
+        sweep = execute_sweep(store, config, callback, out, ray)
     summaries = [summarize_run(run) for run in sweep.list_runs()]
     results = collect_sweep_results(sweep)
     for path in csv_paths.values():
@@ -70,44 +76,52 @@ def handle_sweep(
     if status.state == State.STOPPED:
         print("Stopped. The same command resumes it.", file=sys.stderr)
         return INTERRUPTED_EXIT_STATUS
-    return 0
+    return _get_exit_status([summary for summary in summaries if summary.warnings], strict)
 
 
-def handle_evaluate(*, run: str, data: str, classes: str | None, as_json: bool) -> None:
-    evaluation = api.evaluate(run, data, classes=classes)
+def handle_evaluate(
+    *,
+    run: str,
+    data: str | None,
+    remove: str | None,
+    classes: str | None,
+    as_json: bool,
+    strict: bool,
+) -> int:
+    evaluation = api.evaluate(run, data, classes=classes) if data is not None else None
+    if remove is not None:
+        api.remove_evaluation(run, remove)
     summary = summarize_run(get_default_store().open_run(run))
-    warnings = list(dict.fromkeys(summary.warnings + evaluation.warnings))
-    console.print_warnings(warnings)
-    result = vars(summary) | asdict(evaluation) | {"warnings": warnings}
-    _print_result(result, console.format_accuracy(evaluation), as_json)
+    result, text = vars(summary), f"Removed the evaluation {remove}."
+    if evaluation:
+        warnings = list(dict.fromkeys(summary.warnings + evaluation.warnings))
+        result = result | asdict(evaluation) | {"warnings": warnings}
+        text = console.format_evaluation(evaluation)
+    console.print_warnings(result["warnings"])
+    _print_result(result, text, as_json)
+    return _get_exit_status(result["warnings"], strict)
 
 
-def handle_deploy(*, run: str, as_json: bool, **options: Any) -> None:
+def handle_deploy(*, run: str, as_json: bool, strict: bool, **options: Any) -> int:
     deployment = api.deploy(run, **options)
+    warnings = deployment.warnings + deployment.candidates[1].warnings
+    console.print_warnings(warnings)
     _print_result(deployment, console.format_deployment(deployment), as_json)
+    return _get_exit_status(warnings, strict)
 
 
-def handle_export(
-    *, run: str, model: str, precision: str | None, resolution: int | None, **paths: str | None
-) -> None:
-    evaluation = api.export(run, model=model, precision=precision, resolution=resolution, **paths)
-    opened_run = get_default_store().open_run(run)
-    console.print_warnings(summarize_run(opened_run).warnings)
-    for path in filter(None, paths.values()):
-        print(f"Wrote {path}")
-    if isinstance(evaluation, AgreementEstimate):
-        console.print_warnings(list_estimate_warnings(evaluation))
-        print(console.format_agreement_range(evaluation.low, evaluation.high))
-    elif evaluation:
-        console.print_warnings(evaluation.warnings)
-        print(console.format_accuracy(evaluation, "This file"))
-    elif precision or resolution:
-        print("This file's accuracy is unknown. Measure it with `dafl deploy RUN --data PATH`.")
-    if paths["torch"]:
-        snippet = jobs.run_artifacts.format_pt2_snippet(
-            opened_run, os.path.expanduser(paths["torch"])
-        )
-        print(f"Load it with:\n\n{snippet}")
+def handle_export(*, run: str, as_json: bool, strict: bool, **options: Any) -> int:
+    with redirect_stdout(sys.stderr):
+        result = api.export(run, **options)
+    console.print_warnings(result.warnings)
+    text = console.format_export(result)
+    for file in result.files:
+        if file.format == "torch" and file.interface:
+            opened_run = get_default_store().open_run(run)
+            snippet = jobs.export_formats.format_pt2_snippet(opened_run, file.path, file.interface)
+            text += f"\nLoad it with:\n\n{snippet}"
+    _print_result(result, text, as_json)
+    return _get_exit_status(result.warnings, strict)
 
 
 def handle_report(*, run: str, html: str, language: str) -> None:
@@ -150,9 +164,15 @@ def handle_pretrain(
         eval_dataset=eval_dataset,
         epochs=epochs,
     )
-    with tqdm(total=plan.config.epochs, unit="epoch", delay=0.01) as progress_bar:
+    epoch_numbers, epoch_count = itertools.count(1), plan.config.epochs
+    with closing(progress.ProgressDisplay()) as display:
+
+        def show_epoch() -> None:
+            epoch = next(epoch_numbers)
+            display.show_progress(epoch / epoch_count, f"epoch {epoch} of {epoch_count}")
+
         result = pipeline.pretrain_teacher(
-            plan, output_path, device=device, seed=seed, on_epoch_end=progress_bar.update
+            plan, output_path, device=device, seed=seed, on_epoch_end=show_epoch
         )
     text = f"Wrote {output_path}."
     if eval_dataset:
@@ -185,14 +205,23 @@ def _find_dashboard_script() -> Path:
     return installed_script if installed_script.exists() else package_directory.parent / "app.py"
 
 
-def _report_run(summary: RunSummary, as_json: bool) -> int:
-    """Prints the run's result, and returns the exit status."""
+def _execute_run(execute: Callable[..., RunSummary], as_json: bool, strict: bool) -> int:
+    """Prints the run's progress and its result, and returns the exit status."""
+    # A user's model may print, which must not mix with the result.
+    with redirect_stdout(sys.stderr), closing(progress.RunProgress()) as callback:
+        summary = execute(callback=callback)
     _print_result(summary, console.format_run(summary), as_json)
-    console.print_warnings(summary.warnings)
-    if summary.state == State.FAILED:
+    is_failed = summary.state == State.FAILED
+    console.print_warnings(w for w in summary.warnings if not is_failed or w != summary.message)
+    if is_failed:
         raise DaflError(summary.message)
-    console.print_warnings(filter(None, [summary.message]))
-    return INTERRUPTED_EXIT_STATUS if summary.state == State.STOPPED else 0
+    if summary.state == State.STOPPED:
+        return INTERRUPTED_EXIT_STATUS
+    return _get_exit_status(summary.warnings, strict)
+
+
+def _get_exit_status(warnings: Sized, strict: bool) -> int:
+    return _WARNING_EXIT_STATUS if strict and warnings else 0
 
 
 def _print_result(result: object, text: str, as_json: bool) -> None:

@@ -1,80 +1,23 @@
-"""Progress bars and text output for runs and sweeps."""
+"""Text output for runs, evaluations, exports and sweeps."""
 
 import sys
 from collections.abc import Iterable, Sequence
-from datetime import timedelta
-from typing import Any
-
-from tqdm import tqdm
 
 from dafl_core.config.sweep_config import GRID
-from dafl_core.jobs.run_job import RunCallback
-from dafl_core.jobs.sweep_job import SweepCallback
-from dafl_core.reporting.candidate_text import format_quality
+from dafl_core.reporting.candidate_text import format_quality, format_worst_class
 from dafl_core.reporting.published import PUBLISHED_ACCURACIES
-from dafl_core.storage.run import Run
+from dafl_core.storage.export_result import ExportResult
 from dafl_core.storage.run_summary import RunSummary
-from dafl_core.storage.schema import Deployment, Evaluation, Progress, RunEstimate, State
+from dafl_core.storage.schema import Deployment, Evaluation, RunEstimate
 from dafl_core.storage.sweep import Sweep
 from dafl_core.storage.sweep_results import SeedStatistics, SweepResults
 
-_BAR_FORMAT = "{percentage:3.0f}% |{bar}| {desc}"
+_MAX_LISTED_CLASSES = 20
 _INIT_DESCRIPTIONS = {
     "inherit": "inherited weights",
     "continued": "the earlier run",
     "scratch": "scratch",
 }
-
-
-class RunProgressBar(RunCallback):
-    def on_queued(self) -> None:
-        print("Waiting for another run to finish.", file=sys.stderr)
-
-    def on_train_start(self, estimate: RunEstimate) -> None:
-        print(format_estimate(estimate), file=sys.stderr)
-        self._bar = tqdm(total=1.0, bar_format=_BAR_FORMAT)
-
-    def on_progress(self, progress: Progress) -> None:
-        self._bar.n = progress.fraction
-        text = "learning images from the teacher"
-        if progress.step:
-            text = (
-                f"step {progress.step:,}, distillation loss {progress.losses['distillation']:.3f}"
-            )
-        if progress.remaining_seconds:
-            text += f", {progress.remaining_seconds:.0f} s left"
-        self._bar.set_description_str(text)
-
-    def on_train_end(self) -> None:
-        self._bar.close()
-        print("Scoring and saving the student.", file=sys.stderr)
-
-
-class SweepProgressBar(SweepCallback):
-    _bar: Any = None
-
-    def on_sweep_start(self, sweep: Sweep, estimate: RunEstimate) -> None:
-        self._trial_count = len(sweep.read_trials())
-        unfinished_count = len(sweep.list_unfinished_indices())
-        print(format_estimate(estimate), file=sys.stderr)
-        print(f"{unfinished_count} of {self._trial_count} trials to run.", file=sys.stderr)
-        self._bar = tqdm(total=1.0, bar_format=_BAR_FORMAT)
-
-    def on_progress(self, progress: Progress) -> None:
-        self._bar.n = progress.fraction
-        remaining = timedelta(seconds=round(progress.remaining_seconds or 0))
-        self._bar.set_description_str(
-            f"{progress.step} of {self._trial_count} trials, {remaining} left"
-        )
-
-    def on_trial_end(self, run: Run) -> None:
-        if (status := run.status).state == State.FAILED:
-            message = escape_control_characters(f"Run {run.id} failed: {status.message}")
-            self._bar.write(message, file=sys.stderr)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
 
 
 def escape_control_characters(text: str) -> str:
@@ -95,25 +38,65 @@ def format_estimate(estimate: RunEstimate) -> str:
         lines.append(
             f"The teacher scores {estimate.teacher_accuracy:.2%} on {_format_dataset(estimate)}."
         )
-    lines.append(
-        f"The student starts from {_INIT_DESCRIPTIONS[estimate.init]}. A step takes about "
-        f"{1000 * estimate.step_seconds:,.0f} ms on the {estimate.device}."
-    )
-    if estimate.budget_seconds:
+    if estimate.is_student_teacher and not estimate.is_student_pending:
+        lines[1] = "The teacher is not changed. The budget generates images for its calibration."
+    else:
         lines.append(
-            f"The budget is {estimate.budget_seconds:g} s, about {estimate.expected_steps:,} steps."
+            f"The student starts from {_INIT_DESCRIPTIONS[estimate.init]}. A step takes about "
+            f"{1000 * estimate.step_seconds:,.0f} ms on the {estimate.device}."
         )
+        if estimate.budget_seconds:
+            steps = f"about {estimate.expected_steps:,} steps"
+            lines.append(f"The budget is {estimate.budget_seconds:g} s, {steps}.")
     lines += [f"note: {escape_control_characters(note)}" for note in estimate.notes]
-    lines += [f"warning: {escape_control_characters(warning)}" for warning in estimate.warnings]
-    if estimate.suggested_seconds:
-        lines.append(
-            "warning: the budget is probably too short for this teacher. "
-            f"Try --seconds {estimate.suggested_seconds} or more."
-        )
+    lines += [f"warning: {escape_control_characters(w)}" for w in list_estimate_warnings(estimate)]
     return "\n".join(lines)
 
 
-def format_accuracy(result: RunSummary | Evaluation, subject: str = "Student") -> str:
+def list_estimate_warnings(estimate: RunEstimate) -> list[str]:
+    warnings: list[str] = [*estimate.warnings, *estimate.student_warnings]
+    if estimate.suggested_seconds:
+        budget = f"--seconds {estimate.suggested_seconds}"
+        if estimate.budget_seconds is None:
+            budget = f"--steps {estimate.min_useful_steps}"
+        warnings.append(f"the budget is probably too short for this teacher. Try {budget} or more.")
+    return warnings
+
+
+def format_evaluation(evaluation: Evaluation) -> str:
+    """With many classes, it lists those whose recall falls most."""
+    recalls = evaluation.recall_by_class
+    lines = [format_accuracy(evaluation)]
+    if len(recalls) > _MAX_LISTED_CLASSES:
+        lines.append(f"Of {len(recalls):,} classes, these lose the most; --json has them all.")
+        recalls = sorted(recalls, key=lambda item: item.recall - item.teacher_recall)
+    rows = [("class", "images", "recall", "teacher's recall")]
+    rows += [
+        (item.name, f"{item.count:,}", f"{item.recall:.1%}", f"{item.teacher_recall:.1%}")
+        for item in recalls[:_MAX_LISTED_CLASSES]
+    ]
+    removal = f"`dafl evaluate RUN --remove {evaluation.eval_id}` removes this evaluation."
+    return "\n".join([*lines, _format_table(rows), removal])
+
+
+def format_export(result: ExportResult) -> str:
+    lines = []
+    for file in result.files:
+        lines.append(f"Wrote {file.path} ({_format_size(file.bytes)})")
+        if file.input and file.output:
+            lines += [f"  input:  {file.input}", f"  output: {file.output}"]
+    if result.accuracy is not None:
+        lines.append(format_accuracy(result, "This file"))
+    elif (low := result.estimated_agreement_low) and (high := result.estimated_agreement_high):
+        lines.append(format_agreement_range(low, high))
+    if result.speedup:
+        lines.append(f"In ONNX Runtime it is {result.speedup:.2f} times as fast as the teacher.")
+    return "\n".join(map(escape_control_characters, lines))
+
+
+def format_accuracy(
+    result: RunSummary | Evaluation | ExportResult, subject: str = "Student"
+) -> str:
     if result.accuracy is None:
         return "Accuracy is unknown. Measure it with `dafl evaluate RUN --data PATH`."
     return (
@@ -145,6 +128,9 @@ def format_run(summary: RunSummary) -> str:
             f"{summary.latency_ms:.3g} ms against {summary.teacher_latency_ms:.3g} ms, "
             f"in {summary.precision} at {summary.resolution} pixels."
         )
+    if summary.student_bytes and summary.teacher_bytes:
+        sizes = _format_size(summary.student_bytes), _format_size(summary.teacher_bytes)
+        caveat += "\nIts ONNX file has {}, and the teacher's {}.".format(*sizes)
     if (low := summary.estimated_agreement_low) and (high := summary.estimated_agreement_high):
         caveat += "\n" + format_agreement_range(low, high)
     elif summary.synthetic_agreement is not None:
@@ -162,7 +148,9 @@ def format_run(summary: RunSummary) -> str:
 def format_deployment(deployment: Deployment) -> str:
     teacher, setting = deployment.candidates[0], deployment.setting
     quality = "accuracy" if deployment.eval_name else "estimated agreement"
-    rows = [("model", "precision", "resolution", "ms", "speed-up", "kB", quality, "")]
+    rows = [
+        ("model", "precision", "resolution", "ms", "speed-up", "kB", quality, "worst class", "")
+    ]
     rows += [
         (
             item.variant.model,
@@ -172,7 +160,8 @@ def format_deployment(deployment: Deployment) -> str:
             f"{teacher.latency_ms / item.latency_ms:.2f}",
             f"{item.bytes / 1000:,.0f}",
             format_quality(item),
-            "the run's student" if item is deployment.candidates[1] else "",
+            format_worst_class(item),
+            "! " * bool(item.warnings) + "the run's student" * (item is deployment.candidates[1]),
         )
         for item in sorted(deployment.candidates, key=lambda item: -item.latency_ms)
     ]
@@ -184,6 +173,8 @@ def format_deployment(deployment: Deployment) -> str:
         lines.append(
             f"Measured on {_format_dataset(deployment)}. Choosing by accuracy uses real data."
         )
+    if any(item.warnings for item in deployment.candidates):
+        lines.append("! marks a file with a warning, which --json and `dafl export` give.")
     lines.append("`dafl export` writes any row, by --model, --precision and --resolution.")
     return "\n".join(lines)
 
@@ -282,7 +273,11 @@ def _format_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(escape_control_characters(line).rstrip() for line in lines)
 
 
+def _format_size(byte_count: int) -> str:
+    return f"{byte_count / 1e6:,.1f} MB" if byte_count >= 1e6 else f"{byte_count / 1000:.1f} kB"
+
+
 def _format_dataset(
-    result: RunEstimate | RunSummary | SweepResults | Evaluation | Deployment,
+    result: RunEstimate | RunSummary | SweepResults | Evaluation | Deployment | ExportResult,
 ) -> str:
     return f"{escape_control_characters(str(result.eval_name))} ({result.eval_size:,} images)"

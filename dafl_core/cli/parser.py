@@ -11,9 +11,20 @@ from typing import NoReturn
 from dafl_core.cli import commands, console
 from dafl_core.config.bundled import BUNDLED_TEACHERS
 from dafl_core.config.options import format_flag
-from dafl_core.config.run_config import DEVICE_NAMES, OPTIONS, PRECISIONS, RunConfig
+from dafl_core.config.run_config import (
+    DEVICE_NAMES,
+    INTERFACES,
+    OPTIONS,
+    PRECISIONS,
+    QUANTIZATION_STEPS,
+    RUNTIMES,
+    STUDENT_FIELDS,
+    RunConfig,
+)
 from dafl_core.config.sweep_config import AXES, EXPERIMENT_SEEDS, EXPERIMENTS, VARIANT_FIELDS
 from dafl_core.errors import DaflError, describe_os_error
+
+_BUDGET_NAMES = ("seconds", "steps")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,6 +61,7 @@ def create_parser() -> argparse.ArgumentParser:
         *,
         takes_run: bool = False,
         has_json_output: bool = True,
+        has_warnings: bool = True,
     ) -> argparse.ArgumentParser:
         subparser = subcommands.add_parser(name, help=summary, description=summary)
         subparser.set_defaults(handler=handler)
@@ -57,6 +69,10 @@ def create_parser() -> argparse.ArgumentParser:
             subparser.add_argument("run", metavar="RUN", help="a run's ID or directory")
         if has_json_output:
             subparser.add_argument("--json", dest="as_json", action="store_true", help="print JSON")
+        if has_json_output and has_warnings:
+            subparser.add_argument(
+                "--strict", action="store_true", help="exit with 3 if there are warnings"
+            )
         return subparser
 
     distill = add_command("distill", commands.handle_distill, "distil a student")
@@ -73,7 +89,21 @@ def create_parser() -> argparse.ArgumentParser:
     )
     _add_run_options(resume, show_defaults=False)
 
-    for subparser in (distill, resume):
+    quantize = add_command(
+        "quantize", commands.handle_quantize, "convert the unchanged teacher to int8, without data"
+    )
+    _add_run_options(quantize, show_defaults=True, excluded_names=(*STUDENT_FIELDS, *_BUDGET_NAMES))
+    quantize.add_argument(
+        "--seconds", default=argparse.SUPPRESS, metavar="N", help="of generating images"
+    )
+    quantize.add_argument(
+        "--steps",
+        default=argparse.SUPPRESS,
+        metavar="N",
+        help=f"updates of the generator (default: {QUANTIZATION_STEPS})",
+    )
+
+    for subparser in (distill, quantize, resume):
         subparser.add_argument(
             "--out", metavar="DIR", help="the run's directory (default: the store)"
         )
@@ -99,9 +129,9 @@ def create_parser() -> argparse.ArgumentParser:
     evaluate = add_command(
         "evaluate", commands.handle_evaluate, "score a run on labelled images", takes_run=True
     )
-    evaluate.add_argument(
-        "--data", required=True, metavar="PATH", help="a file, a directory or a dataset's name"
-    )
+    action = evaluate.add_mutually_exclusive_group(required=True)
+    action.add_argument("--data", metavar="PATH", help="a file, a directory or a dataset's name")
+    action.add_argument("--remove", metavar="ID", help="remove a stored evaluation, by its eval_id")
     evaluate.add_argument(
         "--classes", metavar=OPTIONS["classes"].metavar, help="default: the run's class names"
     )
@@ -111,7 +141,6 @@ def create_parser() -> argparse.ArgumentParser:
         commands.handle_export,
         "write a run's student or samples",
         takes_run=True,
-        has_json_output=False,
     )
     export.add_argument("--onnx", metavar="FILE", help="one self-contained ONNX file")
     export.add_argument("--torch", metavar="FILE.pt2", help="loads in torch without this package")
@@ -122,6 +151,22 @@ def create_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--resolution", type=int, metavar="SIDE", help="the longer side at which --onnx computes"
     )
+    export.add_argument(
+        "--interface",
+        choices=INTERFACES,
+        help="the teacher's own input and output, or pixels from 0 to 1 and logits "
+        "(default: original for --onnx of an ONNX teacher, else pixels)",
+    )
+    export.add_argument(
+        "--runtime", choices=RUNTIMES, help=f"{OPTIONS['runtime'].help} (default: the run's)"
+    )
+    export.add_argument("--force", action="store_true", help="replace a file that no export wrote")
+    for name in ("arch", "student"):
+        export.add_argument(
+            format_flag(name),
+            metavar="FILE.py:FACTORY",
+            help="the run's own code, which --torch with --interface original needs again",
+        )
 
     deploy = add_command(
         "deploy",
@@ -145,10 +190,13 @@ def create_parser() -> argparse.ArgumentParser:
     report.add_argument("--html", required=True, metavar="FILE")
     report.add_argument("--language", choices=("en", "ko"), default="en")
 
-    add_command("runs", commands.handle_runs, "list the stored runs")
+    add_command("runs", commands.handle_runs, "list the stored runs", has_warnings=False)
 
     pretrain = add_command(
-        "pretrain", commands.handle_pretrain, "train a teacher like a bundled one"
+        "pretrain",
+        commands.handle_pretrain,
+        "train a teacher like a bundled one",
+        has_warnings=False,
     )
     pretrain.add_argument("--data", required=True, metavar="PATH", help="labelled training images")
     pretrain.add_argument(

@@ -1,58 +1,73 @@
 """Times a few predicted designs, and picks the most accurate one that is fast enough."""
 
-import math
-import statistics
+import bisect
 from collections.abc import Callable
 
 from dafl_core.compression.student_designs import StudentDesign
-from dafl_core.errors import DaflError
 
-# A measured speed-up in this range of the request ends the search.
-_MIN_SPEEDUP_RATIO, _MAX_SPEEDUP_RATIO = 0.985, 1.06
-# Designs to time: the first count if one of them is fast enough, and otherwise the second.
-_USUAL_TRIAL_COUNT, _MAX_TRIAL_COUNT = 3, 6
-_MARGIN_PER_TRIAL = 0.012
+_MIN_SPEEDUP_RATIO = 0.99  # of the request
+# Fractions of the highest latency that passes: the target, and the lowest that ends a search.
+_TARGET_FRACTION, _NEAR_FRACTION = 0.98, 0.94
+_MAX_TRIAL_COUNT = 7
 
 
 def select_design(
     designs: list[StudentDesign], speedup: float, measure_ratio: Callable[[StudentDesign], float]
 ) -> StudentDesign:
-    """`measure_ratio` gives a design's latency as a fraction of the teacher's."""
+    """The fastest one, if none is fast enough.
+
+    `measure_ratio` gives a design's latency as a fraction of the teacher's. Within a precision,
+    the error of `designs` falls as their predicted latency rises.
+    """
+    max_ratio = 1 / (_MIN_SPEEDUP_RATIO * speedup)
+    series = [
+        sorted((d for d in designs if d.precision == precision), key=lambda d: d.latency_ratio)
+        for precision in dict.fromkeys(design.precision for design in designs)
+    ]
     ratios: dict[StudentDesign, float] = {}
-    # By precision, the mean of measured over predicted latency, which corrects the predictions.
-    factors: dict[str, float] = {}
+
+    def find_best() -> StudentDesign | None:
+        passes = (design for design, ratio in ratios.items() if ratio <= max_ratio)
+        return min(passes, key=lambda design: design.logit_error, default=None)
+
+    for trial_index in range(_MAX_TRIAL_COUNT):
+        best = find_best()
+        proposals = [
+            (design, ratio)
+            for design, ratio in filter(
+                None, (_propose_design(s, ratios, max_ratio) for s in series)
+            )
+            if best is None or (design.logit_error < best.logit_error and ratio <= max_ratio)
+        ]
+        if not proposals:
+            break
+        design, _ = min(proposals, key=lambda p: (max(p[1], max_ratio), p[0].logit_error))
+        if best is None and trial_index == _MAX_TRIAL_COUNT - 1:
+            design = min((items[0] for items in series), key=lambda item: item.latency_ratio)
+        ratios[design] = measure_ratio(design)
+    return find_best() or min(ratios, key=ratios.__getitem__)
+
+
+def _propose_design(
+    designs: list[StudentDesign], ratios: dict[StudentDesign, float], max_ratio: float
+) -> tuple[StudentDesign, float] | None:
+    """The next design to time, between the slowest pass and the fastest miss, and its ratio."""
+    measured = [(index, ratios[d]) for index, d in enumerate(designs) if d in ratios]
+    low, pass_ratio = max((item for item in measured if item[1] <= max_ratio), default=(-1, 0))
+    high = min((index for index, _ in measured if index > low), default=len(designs))
+    if pass_ratio >= _NEAR_FRACTION * max_ratio or high - low < 2:
+        return None
+    # The line through the two measurements nearest to the target corrects the predictions.
+    nearest = sorted(
+        measured, key=lambda item: (item[0] not in (low, high), abs(item[1] - max_ratio))
+    )
+    points = sorted((designs[index].latency_ratio, ratio) for index, ratio in nearest[:2])
+    (x0, y0), (x1, y1) = [(0.0, 0.0), *(points or [(1.0, 1.0)])][-2:]
+    slope = (y1 - y0) / (x1 - x0) if x1 > x0 and y1 > y0 else y1 / max(x1, 1e-9)
 
     def predict_ratio(design: StudentDesign) -> float:
-        return ratios.get(design, design.latency_ratio * factors.get(design.precision, 1))
+        return y1 + slope * (design.latency_ratio - x1)
 
-    def find_most_accurate(candidates: list[StudentDesign], max_ratio: float) -> StudentDesign:
-        """The fastest, if none is fast enough."""
-        return min(
-            (design for design in candidates if predict_ratio(design) <= max_ratio),
-            key=lambda design: design.logit_error,
-            default=min(candidates, key=predict_ratio),
-        )
-
-    max_ratio = 1 / (_MIN_SPEEDUP_RATIO * speedup)
-    for trial_count in range(1, _MAX_TRIAL_COUNT + 1):
-        # The last trial is the fastest design, so that the error below states the true limit.
-        target_ratio = max_ratio * (1 - _MARGIN_PER_TRIAL * trial_count)
-        design = find_most_accurate(designs, target_ratio * (trial_count < _MAX_TRIAL_COUNT))
-        if design in ratios:
-            break
-        ratios[design] = measure_ratio(design)
-        factors[design.precision] = statistics.fmean(
-            ratio / d.latency_ratio
-            for d, ratio in ratios.items()
-            if d.precision == design.precision
-        )
-        slowest_ratio = max((r for r in ratios.values() if r <= max_ratio), default=0)
-        is_near = slowest_ratio * speedup * _MAX_SPEEDUP_RATIO >= 1
-        if is_near or (slowest_ratio and trial_count >= _USUAL_TRIAL_COUNT):
-            break
-    if ratios[design := find_most_accurate(list(ratios), max_ratio)] > max_ratio:
-        raise DaflError(
-            t"--speedup: {speedup:g} cannot be reached on this machine. The fastest student is "
-            t"{math.floor(10 / ratios[design]) / 10:g} times as fast as the teacher."
-        )
-    return design
+    index = bisect.bisect_right(designs, _TARGET_FRACTION * max_ratio, key=predict_ratio) - 1
+    design = designs[min(max(index, low + 1), high - 1)]
+    return design, predict_ratio(design)

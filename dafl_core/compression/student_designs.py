@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dafl_core.compression.structured_pruning import ChannelRanking
-from dafl_core.compression.width_allocation import CostModel, WidthSearch
+from dafl_core.compression.structured_pruning import ChannelRanking, PruningPlan, list_inner_groups
+from dafl_core.compression.width_allocation import CostModel, WidthSearch, list_candidate_widths
 from dafl_core.config.metadata import Resolution
+from dafl_core.models.classifier import Classifier
 
 # ONNX Runtime's int8 kernels, and its float32 ones under AVX-512, work on blocks of 16 channels.
 _WIDTH_MULTIPLE = 16
@@ -111,3 +112,10 @@ class SearchSpace:
             error += _MIN_PRUNING_ERROR * (widths < cost_model.widths).any()
             yield tuple(widths.tolist()), float(cost_model.predict_costs(widths)[0]), float(error)
             widths = search.narrow_once(widths, cost_model.compute_channel_costs(widths)[0])
+
+
+def create_narrowest_student(teacher: Classifier) -> Classifier:
+    """With the smallest widths of any design. Its channels are not ranked on images."""
+    groups = list_inner_groups(teacher)
+    widths = {group: int(list_candidate_widths(group, _WIDTH_MULTIPLE)[0]) for group in groups}
+    return PruningPlan(teacher, widths, max_costs=np.ones(2)).create_student()

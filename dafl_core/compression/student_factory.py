@@ -7,7 +7,7 @@ from torch import nn
 
 from dafl_core.compression.structured_pruning import PruningPlan, plan_pruning
 from dafl_core.config.metadata import ModelMetadata
-from dafl_core.config.run_config import RunConfig
+from dafl_core.config.run_config import TEACHER_STUDENT, RunConfig
 from dafl_core.config.specs import is_factory
 from dafl_core.errors import DaflError
 from dafl_core.models.architectures import create_model
@@ -23,9 +23,9 @@ _HALF_WIDTH_RATIOS = {"hinton": 2 / 3}
 
 
 def plan_student(teacher: Classifier, metadata: ModelMetadata, student: str) -> PruningPlan | None:
-    """None if `student` names an architecture."""
+    """None if `student` names an architecture or the teacher."""
     ratio = _parse_width_ratio(student, metadata)
-    if ratio is None:
+    if ratio is None or student == TEACHER_STUDENT:
         return None
     return plan_pruning(teacher, ratio, limits_flops=is_half(student, metadata))
 
@@ -35,7 +35,9 @@ def create_student(
 ) -> tuple[Classifier, bool]:
     """The trainable student on the teacher's device, and whether it inherited teacher weights."""
     inherits = config.resolved_recipe.trainer.init == "inherit"
-    if plan is not None:
+    if config.keeps_teacher:
+        student = copy.deepcopy(teacher)
+    elif plan is not None:
         student = plan.create_student()
         if not inherits:
             reset_parameters(student)
@@ -97,8 +99,14 @@ def is_half(student: str, metadata: ModelMetadata) -> bool:
     return student in ("half", f"{metadata.arch}-half")
 
 
+def is_width_ratio(student: str, metadata: ModelMetadata) -> bool:
+    return _parse_width_ratio(student, metadata) is not None
+
+
 def _parse_width_ratio(student: str, metadata: ModelMetadata) -> float | None:
     """None if `student` names an architecture."""
+    if student == TEACHER_STUDENT:
+        return 1.0
     if is_half(student, metadata):
         return _HALF_WIDTH_RATIOS.get(metadata.arch, 0.5)
     try:

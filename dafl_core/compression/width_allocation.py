@@ -89,7 +89,7 @@ class WidthSearch:
     def __init__(
         self, groups: list[PruningGroup], error_curves: list[Tensor], width_multiple: int
     ) -> None:
-        candidates = [_list_candidate_widths(group, width_multiple) for group in groups]
+        candidates = [list_candidate_widths(group, width_multiple) for group in groups]
         self._curves = [curve.cpu().double().numpy() for curve in error_curves]
         # One entry for each (group, candidate width).
         self._groups = np.repeat(range(len(groups)), list(map(len, candidates)))
@@ -162,7 +162,7 @@ def allocate_widths(
     )
 
 
-def _list_candidate_widths(group: PruningGroup, width_multiple: int) -> np.ndarray:
+def list_candidate_widths(group: PruningGroup, width_multiple: int) -> np.ndarray:
     """Ascending. A narrow group has finer steps, and a wide one coarser."""
     multiple = max(width_multiple, _WIDTH_MULTIPLE * (group.width // 256))
     step = math.lcm(

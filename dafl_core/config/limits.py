@@ -21,6 +21,7 @@ MAX_TABLE_ROWS = 10_000
 MAX_TABLE_CLASSES = 1_000
 HALF_FLOP_RATIO = 0.6  # the fraction of the teacher's FLOPs that --student half may have
 MAX_RELIABLE_LOGIT_ERROR = 0.5  # the fraction of the teacher's logit variance that a file loses
+MIN_CONCLUSIVE_IMAGE_COUNT = 100  # fewer labeled images cannot select or clear a student
 MAX_RESIDENT_IMAGE_BYTES = 500 * 1024**2
 
 

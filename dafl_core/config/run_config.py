@@ -28,8 +28,17 @@ from dafl_core.errors import DaflError
 DEFAULT_SECONDS = 10.0
 DEVICE_NAMES = ("auto", "cpu", "cuda", "mps")
 PRECISIONS = ("float32", "int8")
+RUNTIMES = ("onnxruntime", "openvino", "opencv", "tensorrt")
+INTERFACES = ("original", "pixels")
+TEACHER_STUDENT = "teacher"  # the --student that is the unchanged teacher
 MAX_SEED = 2**32 - 1
 _MAX_SECONDS = 30 * 24 * 3600
+QUANTIZATION_STEPS = 100  # of the generator, as no student is trained
+# They choose or train a student, and so do not apply to `dafl quantize`.
+STUDENT_FIELDS = (
+    *("student", "speedup", "max_drop", "precision", "init", "recipe", "without", "data"),
+    *("temperature", "match", "paper_images"),
+)
 _FIXED_WHEN_RESUMED = (
     "teacher",
     "entry",
@@ -130,8 +139,8 @@ class RunConfig:
     )
     student: str = define_option(
         "half",
-        "half, a width ratio such as 0.25, or an architecture",
-        metavar="half|RATIO|NAME|FILE.py:FACTORY",
+        "half, a width ratio such as 0.25, an architecture, or the unchanged teacher",
+        metavar="half|RATIO|NAME|FILE.py:FACTORY|teacher",
     )
     speedup: float | None = define_option(
         None,
@@ -154,6 +163,9 @@ class RunConfig:
         None,
         "of the student's ONNX file (default: float32, or as --speedup or --max-drop chooses)",
         choices=PRECISIONS,
+    )
+    runtime: str = define_option(
+        "onnxruntime", "the runtime whose int8 form and operators the file has", choices=RUNTIMES
     )
     latency_batch: int = define_option(
         1,
@@ -271,6 +283,10 @@ class RunConfig:
                 "--speedup and --max-drop start from the teacher's weights. "
                 "Use --recipe fast, or --init inherit."
             )
+        if self.keeps_teacher and (self.recipe != "fast" or self.without or self.init == "scratch"):
+            raise DaflError(
+                "--student teacher is not trained, so it takes no --recipe, --without or --init."
+            )
 
     def _validate_input(self) -> None:
         if (shape := self.input_shape) is not None and not (
@@ -301,9 +317,12 @@ class RunConfig:
 
     @property
     def resolved_recipe(self) -> Recipe:
+        """For the requested initial weights. A run's student may be unable to inherit any."""
+        return self.resolve_recipe(self.init or RECIPES[self.recipe].trainer.init)
+
+    def resolve_recipe(self, init: str) -> Recipe:
         """The named recipe with this config's ablations and overrides applied."""
         recipe = RECIPES[self.recipe]
-        init = self.init or recipe.trainer.init
         factor = recipe.trainer.scratch_temperature_factor if init == "scratch" else 1
         overrides = {
             "init": init,
@@ -317,6 +336,20 @@ class RunConfig:
     @property
     def searches_student(self) -> bool:
         return self.speedup is not None or self.max_drop is not None
+
+    @property
+    def keeps_teacher(self) -> bool:
+        return self.student == TEACHER_STUDENT
+
+    @property
+    def has_bundled_input(self) -> bool:
+        """Whether the teacher's normalization is known to be right."""
+        is_stated = self.mean or self.std or self.pixel_range or self.channel_order
+        return self.teacher in BUNDLED_TEACHERS and not is_stated
+
+    @property
+    def has_onnx_teacher(self) -> bool:
+        return self.teacher.lower().endswith(".onnx")
 
     @property
     def selects_on_real_data(self) -> bool:
@@ -409,6 +442,19 @@ class RunConfig:
                     t"{format_flag(name)} cannot change when a run continues. Start a new run."
                 )
         return config
+
+    @classmethod
+    def for_quantization(cls, values: dict[str, Any]) -> Self:
+        """The run of `dafl quantize`, whose whole budget generates calibration images."""
+        if names := [name for name in STUDENT_FIELDS if values.get(name) is not None]:
+            raise DaflError(
+                t"{format_flag(names[0])}: `dafl quantize` changes only the teacher's precision. "
+                t"Use `dafl distill`."
+            )
+        values = values | {"student": TEACHER_STUDENT, "precision": "int8"}
+        if values.get("seconds") is None and values.get("steps") is None:
+            values["steps"] = QUANTIZATION_STEPS
+        return cls.from_mapping(values)
 
     @classmethod
     def from_mapping(cls, values: dict[str, Any]) -> Self:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -109,18 +110,14 @@ class SweepConfig:
         datasets = (Path(text) for text in (self.train, self.proxy) if text and is_local_path(text))
         return sorted({*self.base_config.get_paths().values(), *datasets})
 
-    def create_trials(
-        self, *, has_batch_norm: bool, has_shared_blocks: bool, uses_priors: bool = True
-    ) -> list[Trial]:
+    def create_trials(self, unused_components: Collection[str] = ()) -> list[Trial]:
         """Ordered by seed first, so that an interrupted sweep still covers its grid."""
-        variants = self._create_variants()
-        # Ablating a component that this teacher does not use would repeat the first variant.
-        if not has_batch_norm:
-            variants.pop("statistics", None)
-        if not has_shared_blocks:
-            variants.pop("blocks", None)
-        if not uses_priors:
-            variants = {name: v for name, v in variants.items() if name not in ("mixing", "probe")}
+        # Ablating a component that the run does not use would repeat the first variant.
+        variants = {
+            name: variant
+            for name, variant in self._create_variants().items()
+            if name not in unused_components
+        }
         trials = []
         for seed, alpha, beta, variant_name in itertools.product(
             self.seed, self.alpha, self.beta, variants

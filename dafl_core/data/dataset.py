@@ -1,14 +1,15 @@
 """The dataset type that every image reader returns."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from dafl_core.config.limits import MIN_CONCLUSIVE_IMAGE_COUNT
 from dafl_core.errors import DaflError, Message
 
 _READ_BATCH_SIZE = 256
-_MIN_SPLIT_SIZE = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,19 +45,33 @@ class ImageDataset:
         labels = None if self.labels is None else self.labels[mask]
         return replace(self, size=int(mask.sum()), labels=labels, iterate_batches=iterate_batches)
 
-    def split_in_halves(self) -> tuple[ImageDataset, ImageDataset]:
-        """One half to select a student on and one to report on, with classes in proportion."""
+    def select_half(self) -> ImageDataset:
+        """The images to select a student on, with classes in proportion."""
         assert self.labels is not None
-        if self.size < _MIN_SPLIT_SIZE:
+        if self.size < MIN_CONCLUSIVE_IMAGE_COUNT:
             raise DaflError(
-                t"--max-drop: expected at least {_MIN_SPLIT_SIZE} labelled images to select on "
-                t"and report on; {self.name} has {self.size}."
+                t"--max-drop: expected at least {MIN_CONCLUSIVE_IMAGE_COUNT} labelled images to "
+                t"select on and report on; {self.name} has {self.size}."
             )
         shuffled = np.random.default_rng(0).permutation(self.size)
         order = shuffled[np.lexsort(self.labels[shuffled].reshape(self.size, -1).T)]
-        mask = np.isin(np.arange(self.size), order[::2])
-        report_half = replace(self.select_images(~mask), name=f"{self.name}, held-out half")
-        return self.select_images(mask), report_half
+        return self.select_images(np.isin(np.arange(self.size), order[::2]))
+
+    def compute_hashes(self) -> np.ndarray:
+        return np.concatenate([hash_images(batch) for _, batch in self.iterate_indexed_batches()])
+
+    def exclude_images(self, selection_hashes: np.ndarray) -> ImageDataset:
+        """Without the images on which a student was selected, whatever their file or position."""
+        if not len(selection_hashes):
+            return self
+        if (mask := ~np.isin(self.compute_hashes(), selection_hashes)).all():
+            return self
+        if not mask.any():
+            raise DaflError(
+                t"--max-drop selected the student on every image of {self.name}. Give other images."
+            )
+        part = "half" if abs(mask.mean() - 0.5) < 0.05 else "part"
+        return replace(self.select_images(mask), name=f"{self.name}, held-out {part}")
 
     def load_images(self, max_count: int) -> np.ndarray:
         """The images that `create_subset_mask(max_count)` selects."""
@@ -64,6 +79,12 @@ class ImageDataset:
         return np.concatenate(
             [batch[mask[indices]] for indices, batch in self.iterate_indexed_batches()]
         )
+
+
+def hash_images(images: np.ndarray) -> np.ndarray:
+    """uint64 [N], from the pixels of each image."""
+    digests = (hashlib.sha256(image.tobytes()).digest()[:8] for image in images)
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def create_dark_images_warning(dataset_name: str, maximum: int) -> Message:

@@ -16,6 +16,7 @@ from dafl_core.storage.schema import AgreementEstimate
 _COEFFICIENTS = (-1.73, 0.84, 0.2, 0.52)
 _HALF_WIDTHS = {False: 2.17, True: 0.32}
 _MIN_LOGIT_ERROR = 1e-12
+_EPSILON = 1e-30
 
 
 def compute_logit_error(
@@ -25,12 +26,20 @@ def compute_logit_error(
 
     It ignores their scale, which changes with the resolution but changes no prediction.
     """
-    student, teacher = (center_logits(z, multi_label=multi_label) for z in (logits, teacher_logits))
-    cosine = (student * teacher).sum() / (np.linalg.norm(student) * np.linalg.norm(teacher) + 1e-30)
-    return max(0.0, 1 - max(0.0, float(cosine)) ** 2)
+    student, teacher = (_center_logits(z, multi_label) for z in (logits, teacher_logits))
+    if not np.isfinite(student).all():
+        return 1.0
+    scale = max(0.0, (student * teacher).sum() / (np.square(student).sum() + _EPSILON))
+    variance = compute_logit_variance(teacher_logits, multi_label=multi_label)
+    return min(1.0, float(np.square(scale * student - teacher).mean()) / variance)
 
 
-def center_logits(logits: np.ndarray, *, multi_label: bool) -> np.ndarray:
+def compute_logit_variance(logits: np.ndarray, *, multi_label: bool) -> float:
+    """Across images: a constant student explains each class's mean, and none of this."""
+    return float(_center_logits(logits, multi_label).var(axis=0).mean()) + _EPSILON
+
+
+def _center_logits(logits: np.ndarray, multi_label: bool) -> np.ndarray:
     """Softmax ignores each image's mean logit, and sigmoids do not."""
     values = logits.astype(np.float64)
     return values if multi_label else values - values.mean(axis=1, keepdims=True)

@@ -23,6 +23,13 @@ class GraphInput:
     shape: tuple[int, ...]  # for one image, as the graph takes it
     image_shape: ImageShape
     is_channels_last: bool
+    has_dynamic_batch: bool = False
+    has_dynamic_size: bool = False
+
+    def create_feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        """The inputs of `InferenceSession.run`, from [N, C, H, W]."""
+        is_integer = helper.tensor_dtype_to_np_dtype(self.element_type).kind in "iu"
+        return {self.name: self.convert_images(images.round() if is_integer else images)}
 
     def convert_images(self, images: np.ndarray) -> np.ndarray:
         """From [N, C, H, W] to the graph's layout and element type."""
@@ -87,4 +94,6 @@ def resolve_graph_input(graph: onnx.GraphProto, input_shape: ImageShape | None) 
         shape=shape,
         image_shape=image_shape,
         is_channels_last=is_channels_last,
+        has_dynamic_batch=not sizes[0],
+        has_dynamic_size=len(sizes) > 2 and 0 in declared_shape[1:],
     )

@@ -13,8 +13,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from dafl_core.config.metadata import ImageShape
+from dafl_core.deployment.graph_input import GraphInput, resolve_graph_input
 from dafl_core.deployment.layers import get_layer_name, get_layer_widths
-from dafl_core.evaluation.onnx_inference import ONNX_INPUT_NAME, create_session
+from dafl_core.evaluation.onnx_inference import create_session
 from dafl_core.storage.schema import LatencySetting, LayerTiming
 
 # Graphs take turns in rounds, so that a change of the machine's speed affects all alike.
@@ -24,19 +26,26 @@ _PROFILED_CALL_COUNT = 6
 _RACE_ROUND_COUNT = 25
 
 
-def create_timed_call(graph: bytes, setting: LatencySetting) -> Callable[[], float]:
+def create_timed_call(
+    graph: bytes, setting: LatencySetting, input_shape: ImageShape | None
+) -> Callable[[], float]:
     """A function that runs one batch and returns the seconds that it took."""
-    return _bind_input(create_session(graph, setting.thread_count), setting)
+    graph_input = resolve_graph_input(onnx.load_from_string(graph).graph, input_shape)
+    return _bind_input(create_session(graph, setting.thread_count), graph_input, setting)
 
 
 def measure_latencies(
-    graphs: Sequence[bytes], setting: LatencySetting, min_seconds: float = 0.0
+    graphs: Sequence[bytes],
+    setting: LatencySetting,
+    min_seconds: float = 0.0,
+    input_shape: ImageShape | None = None,
 ) -> list[float]:
     """For each graph, the median milliseconds of one batch in its fastest round.
 
     Other work on the machine only ever adds time, and adds unequally to int8 and float32.
+    `input_shape` is required for a graph whose input has a dynamic size.
     """
-    calls = [create_timed_call(graph, setting) for graph in graphs]
+    calls = [create_timed_call(graph, setting, input_shape) for graph in graphs]
     medians: list[list[float]] = [[] for _ in graphs]
     end_time = time.perf_counter() + min_seconds
     while len(medians[0]) < _MIN_ROUND_COUNT or time.perf_counter() < end_time:
@@ -50,10 +59,13 @@ def measure_latencies(
 
 
 def iterate_race(
-    graphs: Sequence[bytes], setting: LatencySetting, seconds: float
+    graphs: Sequence[bytes],
+    setting: LatencySetting,
+    seconds: float,
+    input_shape: ImageShape | None = None,
 ) -> Iterator[tuple[float, list[int]]]:
     """Shares `seconds` equally. Yields the used fraction, and each graph's completed images."""
-    calls = [create_timed_call(graph, setting) for graph in graphs]
+    calls = [create_timed_call(graph, setting, input_shape) for graph in graphs]
     used_seconds, counts = [0.0] * len(calls), [0] * len(calls)
     for round_number in range(1, _RACE_ROUND_COUNT + 1):
         progress = round_number / _RACE_ROUND_COUNT
@@ -73,7 +85,7 @@ def profile_layers(graph: bytes, setting: LatencySetting) -> list[LayerTiming]:
         session = create_session(
             model.SerializeToString(), setting.thread_count, Path(directory, "profile")
         )
-        call = _bind_input(session, setting)
+        call = _bind_input(session, resolve_graph_input(model.graph, None), setting)
         for _ in range(_PROFILED_CALL_COUNT):
             call()
         events = json.loads(Path(session.end_profiling()).read_bytes())
@@ -93,13 +105,19 @@ def profile_layers(graph: bytes, setting: LatencySetting) -> list[LayerTiming]:
     ]
 
 
-def _bind_input(session: Any, setting: LatencySetting) -> Callable[[], float]:
-    shape = (setting.batch_size, *session.get_inputs()[0].shape[1:])
-    inputs = {ONNX_INPUT_NAME: np.random.default_rng(0).random(shape, np.float32)}
+def _bind_input(
+    session: Any, graph_input: GraphInput, setting: LatencySetting
+) -> Callable[[], float]:
+    """A graph with a fixed batch size runs as often as the batch of `setting` needs."""
+    batch_size = setting.batch_size if graph_input.has_dynamic_batch else graph_input.batch_size
+    call_count = -(-setting.batch_size // batch_size)
+    images = np.random.default_rng(0).random((batch_size, *graph_input.image_shape), np.float32)
+    inputs = graph_input.create_feed(images)
 
     def run_batch() -> float:
         start_time = time.perf_counter()
-        session.run(None, inputs)
+        for _ in range(call_count):
+            session.run(None, inputs)
         return time.perf_counter() - start_time
 
     return run_batch

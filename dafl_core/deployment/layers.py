@@ -1,4 +1,6 @@
-"""Finds the weighted layers of an ONNX graph, and removes what an edit has left unused."""
+"""Finds the weighted layers and the dependencies of an ONNX graph, and removes unused nodes."""
+
+from collections.abc import Collection
 
 import onnx
 import onnx_ir.passes.common
@@ -18,6 +20,42 @@ def get_layer_widths(graph: onnx.GraphProto) -> dict[str, int]:
             axis = 0 if node.op_type == "Conv" or is_transposed else -1
             widths[node.name] = shapes[node.input[1]][axis]
     return widths
+
+
+def list_node_inputs(node: onnx.NodeProto) -> list[str]:
+    """With the names that its subgraphs read from the enclosing graph."""
+    names = list(filter(None, node.input))
+    for graph in (item.g for item in node.attribute if item.HasField("g")):
+        local_names = {value.name for value in (*graph.input, *graph.initializer)}
+        local_names.update(name for child in graph.node for name in child.output)
+        names += [
+            n for child in graph.node for n in list_node_inputs(child) if n not in local_names
+        ]
+    return names
+
+
+def list_required_nodes(
+    graph: onnx.GraphProto, name: str, source_names: Collection[str]
+) -> list[int] | None:
+    """The indices of the nodes that compute `name`. None if it needs more than `source_names`."""
+    pending_names, indices = {name}.difference(source_names), []
+    for index, node in reversed(list(enumerate(graph.node))):
+        if not pending_names.isdisjoint(node.output):
+            indices.append(index)
+            pending_names.difference_update(node.output)
+            pending_names.update(set(list_node_inputs(node)).difference(source_names))
+    return None if pending_names - {tensor.name for tensor in graph.initializer} else indices
+
+
+def select_outputs(graph: bytes, names: Collection[str]) -> bytes:
+    model = onnx.load_from_string(graph)
+    keep_outputs(model.graph, names)
+    return bytes(remove_unused_nodes(model).SerializeToString())
+
+
+def keep_outputs(graph: onnx.GraphProto, names: Collection[str]) -> None:
+    for port in [port for port in graph.output if port.name not in names]:
+        graph.output.remove(port)
 
 
 def remove_unused_nodes(model: onnx.ModelProto) -> onnx.ModelProto:

@@ -2,7 +2,7 @@
 
 import logging
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,10 @@ from onnx import helper, numpy_helper
 from onnxruntime import quantization
 
 from dafl_core.deployment.layers import get_layer_widths, remove_unused_nodes
+from dafl_core.deployment.runtimes import INT8_FORMS, Int8Form
 from dafl_core.errors import DaflError, summarize_exception
 from dafl_core.evaluation.onnx_inference import ONNX_INPUT_NAME, create_session
+from dafl_core.logging_control import suppress_logging
 
 # 7-bit weights: without VNNI, an x86 processor saturates on sums of 8-bit products.
 _WEIGHT_OPTIONS = {"per_channel": True, "reduce_range": True}
@@ -33,65 +35,121 @@ class _CalibrationReader:
         return next(self._inputs, None)
 
 
-def quantize_graph(graph: bytes, images: np.ndarray) -> bytes:
+def quantize_graph(graph: bytes, images: np.ndarray, runtime: str = "onnxruntime") -> bytes:
     """`images` are uint8 [N, C, H, W], and calibrate the activations' ranges and the biases."""
-    model = onnx.load_from_string(graph)
+    model, form = onnx.load_from_string(graph), INT8_FORMS[runtime]
     layer_names = get_layer_widths(model.graph)
     # Linear layers on tokens are exported as MatMul, and those on one vector as Gemm.
     nodes = [n for n in model.graph.node if n.op_type == "MatMul" and n.name in layer_names]
     if len(nodes) > 1:
-        return _quantize_dynamically(model, nodes, images)
+        return _quantize_transformer(model, nodes, images, form)
     _correct_biases(model, images)
-    _pad_input_channels(model.graph)
-    return quantize_statically(remove_unused_nodes(model), images)
+    if form.pads_channels:
+        _pad_input_channels(model.graph)
+    return quantize_statically(remove_unused_nodes(model), images, form)
 
 
-def quantize_statically(model: onnx.ModelProto, images: np.ndarray) -> bytes:
-    """The static quantizer alone. What precedes the first layer stays in float32."""
-    nodes = list(model.graph.node)
-    layer_names = get_layer_widths(model.graph)
-    first_index = next((i for i, node in enumerate(nodes) if node.name in layer_names), 0)
-    return _run_quantizer(
-        quantization.quantize_static,
-        model,
-        calibration_data_reader=_CalibrationReader(images),
-        activation_type=quantization.QuantType.QUInt8,
-        nodes_to_exclude=[node.name for node in nodes[:first_index]],
-    )
-
-
-def _quantize_dynamically(
-    model: onnx.ModelProto, nodes: list[onnx.NodeProto], images: np.ndarray
+def quantize_statically(
+    model: onnx.ModelProto, images: np.ndarray, form: Int8Form = INT8_FORMS["onnxruntime"]
 ) -> bytes:
-    """For a transformer, whose outliers ruin fixed ranges. `images` find the worst of them."""
+    """The static quantizer alone. Only what lies between two layers has int8 activations."""
+    layer_names = get_layer_widths(model.graph)
+    inner_names, last_names = _list_inner_nodes(model.graph, layer_names)
+    # An int8 operator always rounds its output, so that form keeps the last layers in float32.
+    names = inner_names if form.uses_operators else inner_names | last_names
+    quantized = _run_static_quantizer(model, images, form, names)
+    _remove_output_quantizers(quantized.graph, last_names)
+    return bytes(remove_unused_nodes(quantized).SerializeToString())
+
+
+def _list_inner_nodes(
+    graph: onnx.GraphProto, layer_names: Collection[str]
+) -> tuple[set[str], set[str]]:
+    """The nodes from the first layer to the inputs of the last layers, and the last layers."""
+    first_index = next((i for i, node in enumerate(graph.node) if node.name in layer_names), 0)
+    layer_inputs: set[str] = set()  # the tensors on which some layer depends
+    inner_names, last_names = set(), set()
+    for node in reversed(graph.node[first_index:]):
+        if not layer_inputs.isdisjoint(node.output):
+            inner_names.add(node.name)
+        elif node.name in layer_names:
+            last_names.add(node.name)
+        else:
+            continue
+        layer_inputs.update(node.input)
+    return inner_names, last_names
+
+
+def _remove_output_quantizers(graph: onnx.GraphProto, node_names: Collection[str]) -> None:
+    """Rounding would tie the logits, and the calibrated range would clip them."""
+    consumers = {node.input[0]: node for node in graph.node if node.input}
+    for node in [node for node in graph.node if node.name in node_names]:
+        quantizer = consumers.get(node.output[0])
+        if quantizer and quantizer.op_type == "QuantizeLinear":
+            dequantizer = consumers[quantizer.output[0]]
+            node.output[0] = dequantizer.output[0]
+            graph.node.remove(quantizer)
+            graph.node.remove(dequantizer)
+
+
+def _quantize_transformer(
+    model: onnx.ModelProto, nodes: list[onnx.NodeProto], images: np.ndarray, form: Int8Form
+) -> bytes:
+    """Only the linear layers, as activation outliers saturate a transformer's static ranges."""
 
     def compute_peak_ratio(tokens: np.ndarray) -> np.ndarray:
         typical_magnitude = np.sqrt(np.median(np.square(tokens).mean(axis=-1)))
         return np.asarray(np.abs(tokens).max() / (typical_magnitude + 1e-30))
 
     ratios = _measure_inputs(model, nodes, images, compute_peak_ratio)
+    names = {node.name for node in nodes if ratios[node.input[0]].max() <= _MAX_PEAK_RATIO}
+    if form.has_dynamic_ranges:
+        options = {"op_types_to_quantize": ["MatMul"]}
+        model = _run_quantizer(quantization.quantize_dynamic, model, names, **options)
+    else:
+        model = _run_static_quantizer(model, images, form, names)
+        _remove_output_quantizers(model.graph, names)
+    return bytes(remove_unused_nodes(model).SerializeToString())
+
+
+def _run_static_quantizer(
+    model: onnx.ModelProto, images: np.ndarray, form: Int8Form, node_names: Collection[str]
+) -> onnx.ModelProto:
+    formats, types = quantization.QuantFormat, quantization.QuantType
     return _run_quantizer(
-        quantization.quantize_dynamic,
+        quantization.quantize_static,
         model,
-        op_types_to_quantize=["MatMul"],
-        nodes_to_exclude=[n.name for n in nodes if ratios[n.input[0]].max() > _MAX_PEAK_RATIO],
+        node_names,
+        calibration_data_reader=_CalibrationReader(images),
+        quant_format=formats.QOperator if form.uses_operators else formats.QDQ,
+        activation_type=types.QInt8 if form.is_symmetric else types.QUInt8,
+        extra_options={
+            "ActivationSymmetric": form.is_symmetric,
+            "QuantizeBias": not form.is_symmetric,
+        },
     )
 
 
-def _run_quantizer(quantize: Callable[..., None], model: onnx.ModelProto, **options: Any) -> bytes:
-    logging.disable(logging.WARNING)
+def _run_quantizer(
+    quantize: Callable[..., None],
+    model: onnx.ModelProto,
+    node_names: Collection[str],
+    **options: Any,
+) -> onnx.ModelProto:
+    """Quantizes no node outside `node_names`."""
+    excluded_names = [node.name for node in model.graph.node if node.name not in node_names]
     try:
-        with tempfile.TemporaryDirectory() as directory:
+        with suppress_logging(logging.WARNING), tempfile.TemporaryDirectory() as directory:
             path = Path(directory, "int8.onnx")
-            quantize(model, path, **_WEIGHT_OPTIONS, **options)
-            return path.read_bytes()
+            quantize(model, path, nodes_to_exclude=excluded_names, **_WEIGHT_OPTIONS, **options)
+            return onnx.load_model(path)
+    except OSError:
+        raise
     except Exception as error:  # the runtime's exception classes have no common base class
         raise DaflError(
             t"ONNX Runtime cannot quantise this network ({summarize_exception(error)}). "
             t"Use --precision float32."
         ) from error
-    finally:
-        logging.disable(logging.NOTSET)
 
 
 def _correct_biases(model: onnx.ModelProto, images: np.ndarray) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dafl_core.errors import Message
+from dafl_core.evaluation.normalization_check import COMMON_NORMALIZATIONS
 from dafl_core.losses import compute_batch_norm_loss
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.hooks import (
@@ -28,12 +29,6 @@ _MIN_SUSPECT_DISTANCE, _MIN_SUSPECT_SIZE_DISTANCE = 0.3, 0.8
 _SWAP_RATIO, _NORMALIZATION_RATIO, _SIZE_RATIO = 0.75, 0.5, 0.6
 _MAX_SIZE_DISTANCE = 3
 _USUAL_SIDE = 224
-# (mean, std) for pixels from 0 to 1.
-_COMMON_NORMALIZATIONS = (
-    ((0.0,), (1.0,)),
-    ((0.5,), (0.5,)),
-    ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-)
 
 
 class _ForwardStoppedError(Exception):
@@ -66,7 +61,7 @@ def _check_normalization(teacher: Classifier, images: Tensor) -> Message | None:
     if not stated_distance > _MIN_SUSPECT_DISTANCE:
         return None
     measured_std, measured_mean = torch.std_mean(images, dim=(0, 2, 3))
-    normalizations = [*_COMMON_NORMALIZATIONS, (measured_mean.tolist(), measured_std.tolist())]
+    normalizations = [*COMMON_NORMALIZATIONS, (measured_mean.tolist(), measured_std.tolist())]
     alternatives = []
     for index, (mean, std) in enumerate(normalizations):
         if len(mean) in (1, images.shape[1]):
@@ -79,7 +74,7 @@ def _check_normalization(teacher: Classifier, images: Tensor) -> Message | None:
                 "mean",
             )
             # The images' own moments also absorb a change of domain, so they must fit far better.
-            handicap = 1.5 if index == len(_COMMON_NORMALIZATIONS) else 1
+            handicap = 1.5 if index == len(COMMON_NORMALIZATIONS) else 1
             alternatives.append((handicap * distance / _NORMALIZATION_RATIO, message))
     for inputs in (255 * images, 255 * (images - measured_mean.view(-1, 1, 1))):
         alternatives.append(

@@ -1,12 +1,13 @@
 """Streaming evaluation of predict functions on labeled images. No result reaches training."""
 
+import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from dafl_core.data.dataset import ImageDataset
+from dafl_core.data.dataset import ImageDataset, hash_images
 from dafl_core.errors import DaflError, Message
 from dafl_core.evaluation.class_statistics import ClassMeanAccumulator, create_thumbnails
 from dafl_core.evaluation.metrics import (
@@ -16,7 +17,7 @@ from dafl_core.evaluation.metrics import (
 )
 from dafl_core.evaluation.teacher_check import is_near_chance, list_teacher_warnings
 from dafl_core.storage.arrays import Predictions, RealClassMeans
-from dafl_core.storage.schema import Evaluation
+from dafl_core.storage.schema import ClassRecall, Evaluation
 
 type PredictFunction = Callable[[np.ndarray], np.ndarray]  # uint8 [N, C, H, W] to logits
 
@@ -29,6 +30,7 @@ class TeacherEvaluation:
     """The results of one pass of the teacher over the evaluation set."""
 
     dataset: ImageDataset
+    images_id: str  # the same for the same images, in any file and any order
     labels: np.ndarray
     teacher_predictions: np.ndarray
     real_class_means: RealClassMeans
@@ -72,7 +74,7 @@ def evaluate_teacher(
     predict: PredictFunction, dataset: ImageDataset, class_count: int, online_sample_count: int
 ) -> TeacherEvaluation:
     """Rejects a teacher near chance accuracy, whose student would converge and be useless."""
-    evaluation = _run_teacher(predict, dataset, online_sample_count)
+    evaluation = run_teacher(predict, dataset, online_sample_count)
     if is_near_chance(evaluation.teacher_predictions, evaluation.labels, class_count):
         raise DaflError(evaluation.warnings[0])
     return evaluation
@@ -113,47 +115,73 @@ def predict_labels(predictors: Sequence[PredictFunction], dataset: ImageDataset)
     return np.concatenate(batches, axis=1)
 
 
-def score_predictions(predictions: Predictions) -> tuple[float, float]:
-    """The student's accuracy, and its agreement with the teacher."""
-    return (
-        compute_accuracy(predictions.student, predictions.labels),
-        compute_accuracy(predictions.student, predictions.teacher),
-    )
-
-
-def compare_models(
-    student: PredictFunction, teacher: PredictFunction, dataset: ImageDataset
-) -> tuple[Evaluation, Predictions]:
-    """A teacher near chance accuracy gives a warning, not an error."""
-    teacher_evaluation = _run_teacher(teacher, dataset, online_sample_count=0)
-    predictions = evaluate_student(student, teacher_evaluation)
-    accuracy, agreement = score_predictions(predictions)
-    evaluation = Evaluation(
-        accuracy=accuracy,
-        teacher_accuracy=teacher_evaluation.teacher_accuracy,
-        agreement=agreement,
+def create_evaluation(predictions: np.ndarray, teacher: TeacherEvaluation) -> Evaluation:
+    """`predictions` are a student's, on the dataset of `teacher`."""
+    dataset = teacher.dataset
+    return Evaluation(
+        accuracy=compute_accuracy(predictions, teacher.labels),
+        teacher_accuracy=teacher.teacher_accuracy,
+        agreement=compute_accuracy(predictions, teacher.teacher_predictions),
         eval_name=dataset.name,
         eval_size=dataset.size,
-        warnings=teacher_evaluation.warnings,
+        eval_id=teacher.images_id,
+        recall_by_class=compute_class_recalls(predictions, teacher.teacher_predictions, dataset),
+        warnings=teacher.warnings,
     )
-    return evaluation, predictions
 
 
-def _run_teacher(
-    predict: PredictFunction, dataset: ImageDataset, online_sample_count: int
+def compute_class_recalls(
+    predictions: np.ndarray, teacher_predictions: np.ndarray, dataset: ImageDataset
+) -> list[ClassRecall]:
+    """For each class that has an image. Multi-label: among the images that have that label."""
+    labels = dataset.labels
+    assert labels is not None
+    is_correct, is_teacher_correct = predictions == labels, teacher_predictions == labels
+
+    def count_by_class(mask: np.ndarray) -> list[int]:
+        if labels.ndim == 2:
+            return list((mask & labels).sum(axis=0).tolist())
+        return list(np.bincount(labels[mask], minlength=labels.max() + 1).tolist())
+
+    masks = (
+        np.ones_like(is_correct),
+        is_correct,
+        is_teacher_correct,
+        is_teacher_correct & ~is_correct,
+    )
+    return [
+        ClassRecall(
+            name=dataset.class_names[index] if dataset.class_names else str(index),
+            count=count,
+            recall=correct_count / count,
+            teacher_recall=teacher_count / count,
+            lost_count=lost_count,
+        )
+        for index, (count, correct_count, teacher_count, lost_count) in enumerate(
+            zip(*map(count_by_class, masks), strict=True)
+        )
+        if count
+    ]
+
+
+def run_teacher(
+    predict: PredictFunction, dataset: ImageDataset, online_sample_count: int = 0
 ) -> TeacherEvaluation:
+    """A teacher near chance accuracy gives a warning, not an error."""
     assert dataset.labels is not None
     online_mask = dataset.create_subset_mask(online_sample_count)
     accumulator = ClassMeanAccumulator(dataset.labels)
-    predictions, online_batches = np.empty_like(dataset.labels), []
+    predictions, online_batches, hashes = np.empty_like(dataset.labels), [], []
     for indices, batch in dataset.iterate_indexed_batches():
         logits = predict(batch)
         predictions[indices] = _decide_labels(logits, dataset)
         accumulator.add_batch(batch, dataset.labels[indices])
+        hashes.append(hash_images(batch))
         online_batches.append(batch[online_mask[indices]])
     class_count = logits.shape[1]
     return TeacherEvaluation(
         dataset=dataset,
+        images_id=hashlib.sha256(np.sort(np.concatenate(hashes)).tobytes()).hexdigest()[:12],
         labels=dataset.labels,
         teacher_predictions=predictions,
         real_class_means=accumulator.compute_means(),

@@ -12,10 +12,15 @@ ONNX_INPUT_NAME = "pixels"
 ONNX_OUTPUT_NAME = "logits"
 
 
+def format_output_name(key: str) -> str:
+    """In a graph of the unchanged teacher, the name of one of the network's other outputs."""
+    return f"output_{key}"
+
+
 def create_onnx_predictor(model_bytes: bytes) -> PredictFunction:
     session = create_session(model_bytes)
     return create_batched_predictor(
-        lambda pixels: np.asarray(session.run(None, {ONNX_INPUT_NAME: pixels})[0])
+        lambda pixels: np.asarray(session.run([ONNX_OUTPUT_NAME], {ONNX_INPUT_NAME: pixels})[0])
     )
 
 

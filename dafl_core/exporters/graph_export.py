@@ -6,23 +6,29 @@ import io
 import logging
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 
 import numpy as np
 import onnx_ir.passes.common
 import torch
+from torch import nn
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.deployment.layers import WEIGHTED_OPERATORS
+from dafl_core.deployment.resizing import set_resolution
 from dafl_core.errors import DaflError, Message, summarize_exception
 from dafl_core.evaluation.onnx_inference import (
     ONNX_INPUT_NAME,
     ONNX_OUTPUT_NAME,
     create_onnx_predictor,
+    format_output_name,
 )
+from dafl_core.exporters.wrappers import WithOtherOutputs
+from dafl_core.logging_control import suppress_logging
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.inference import create_torch_predictor
 from dafl_core.storage.schema import PT2_METADATA_FILE, encode_json, encode_onnx_metadata
@@ -37,13 +43,26 @@ _PARITY_TOLERANCE = 1e-3
 class GraphExporter:
     """Each graph maps float32 pixels from 0 to 1, [N, C, H, W] with any N, to logits."""
 
-    def __init__(self, model: Classifier, metadata: ModelMetadata) -> None:
+    def __init__(
+        self,
+        model: Classifier,
+        metadata: ModelMetadata,
+        other_output_keys: Sequence[str] = (),
+        wrap_model: Callable[[Classifier], nn.Module] | None = None,
+    ) -> None:
+        """The network's outputs under `other_output_keys` follow the logits.
+
+        `wrap_model` gives a .pt2 program another interface.
+        """
         self._model = copy.deepcopy(model).cpu().eval()
         self._model.set_memory_format(torch.contiguous_format)
         self._metadata = metadata
+        self._output_names = [ONNX_OUTPUT_NAME, *map(format_output_name, other_output_keys)]
+        if other_output_keys:
+            wrap_model = partial(WithOtherOutputs, keys=other_output_keys)
         with _report_export_errors():
             self._program: ExportedProgram = torch.export.export(
-                self._model,
+                wrap_model(self._model) if wrap_model else self._model,
                 (self._model.create_dummy_input(_TRACE_BATCH_SIZE),),
                 dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
             )
@@ -59,7 +78,7 @@ class GraphExporter:
             program = torch.onnx.export(
                 self._program,
                 input_names=[ONNX_INPUT_NAME],
-                output_names=[ONNX_OUTPUT_NAME],
+                output_names=self._output_names,
                 opset_version=_ONNX_OPSET,
                 verbose=False,
             )
@@ -68,7 +87,10 @@ class GraphExporter:
             onnx_ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
             program.model.ir_version = _ONNX_IR_VERSION
             program.model.metadata_props.update(encode_onnx_metadata(self._metadata))
-            model_bytes: bytes = program.model_proto.SerializeToString()
+            model = program.model_proto
+            if self._model.resolution != self._model.input_shape[1:]:
+                model = set_resolution(model, self._model.resolution)
+            model_bytes: bytes = model.SerializeToString()
         self._check_onnx_parity(model_bytes)
         return model_bytes
 
@@ -111,7 +133,7 @@ def _name_nodes_by_layer(graph: onnx_ir.Graph) -> None:
                 # A transposed weight has no name. The last scope is the operator's own.
                 scopes = node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")
                 name = "".join(ast.literal_eval(scopes)[-2:-1]) or node.op_type
-            name = name.removeprefix("network.")
+            name = name.removeprefix("classifier.").removeprefix("network.")
             counts[name] += 1
             node.name = name if counts[name] == 1 else f"{name} ({counts[name]})"
 
@@ -130,9 +152,9 @@ def _keep_batch_axis(node: torch.fx.Node) -> None:
 def _report_export_errors() -> Iterator[None]:
     """Converts any exception to a DaflError, and suppresses the exporters' verbose output."""
     discarded_output = io.StringIO()
-    logging.disable(logging.ERROR)
     try:
         with (
+            suppress_logging(logging.ERROR),
             warnings.catch_warnings(action="ignore"),
             redirect_stdout(discarded_output),
             redirect_stderr(discarded_output),
@@ -148,5 +170,3 @@ def _report_export_errors() -> Iterator[None]:
             t"torch cannot export this network ({summarize_exception(error)}). "
             t"Use --safetensors instead."
         ) from error
-    finally:
-        logging.disable(logging.NOTSET)

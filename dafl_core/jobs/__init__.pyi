@@ -1,5 +1,6 @@
 from . import deployment_job as deployment_job
-from . import graph_variants as graph_variants
+from . import evaluation_job as evaluation_job
+from . import export_formats as export_formats
+from . import export_job as export_job
 from . import input_archive as input_archive
-from . import run_artifacts as run_artifacts
 from . import run_completion as run_completion

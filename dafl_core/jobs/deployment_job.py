@@ -3,17 +3,27 @@
 from copy import replace
 
 from dafl_core.config.run_config import PRECISIONS
-from dafl_core.data.dataset import ImageDataset
-from dafl_core.deployment.latency import measure_latencies, profile_layers
+from dafl_core.deployment.latency import profile_layers
 from dafl_core.deployment.resizing import list_resolutions
-from dafl_core.evaluation.evaluator import predict_labels
-from dafl_core.evaluation.metrics import compute_accuracy
+from dafl_core.evaluation.evaluator import TeacherEvaluation, create_evaluation, predict_labels
 from dafl_core.evaluation.onnx_inference import create_onnx_predictor
+from dafl_core.jobs.evaluation_job import (
+    check_stored_teacher,
+    open_own_dataset,
+    open_report_dataset,
+)
 from dafl_core.jobs.graph_variants import VariantBuilder
-from dafl_core.jobs.run_artifacts import open_own_dataset, open_report_dataset
+from dafl_core.storage.file_warnings import (
+    VARIANT_ADVICE,
+    list_accuracy_warnings,
+    list_estimate_warnings,
+    list_exceeded_drops,
+    list_speed_warnings,
+)
 from dafl_core.storage.run import Run
 from dafl_core.storage.schema import Candidate, Deployment, GraphVariant, LatencySetting
 from dafl_core.storage.store import RunStore
+from dafl_core.storage.verdict import get_advice
 
 # Scoring a dozen candidates on more images than this many pixels would take over a few minutes.
 _MAX_SCORED_PIXELS, _MAX_SCORED_IMAGES = 1000 * 224**2, 10_000
@@ -31,21 +41,39 @@ def measure_deployment(
         graphs = {item: builder.build_graph(item) for item in (builder.teacher, builder.student)}
         teacher_layers, student_layers = (profile_layers(g, setting) for g in graphs.values())
         graphs |= builder.build_possible_graphs(_list_variants(builder))
-        latencies = measure_latencies(list(graphs.values()), setting)
+        files = [builder.build_file(variant, graph=graph) for variant, graph in graphs.items()]
         candidates = [
             Candidate(
                 variant=variant,
                 latency_ms=latency,
-                bytes=len(graph),
+                bytes=len(file),
                 agreement_estimate=builder.estimate_agreement(variant, graph),
             )
-            for (variant, graph), latency in zip(graphs.items(), latencies, strict=True)
+            for (variant, graph), file, latency in zip(
+                graphs.items(), files, builder.measure_latencies(files, setting), strict=True
+            )
         ]
+        del files
+        warnings = run.estimate.warnings
         if dataset:
             height, width = builder.teacher.resolution
             max_count = min(_MAX_SCORED_IMAGES, _MAX_SCORED_PIXELS // (height * width))
             dataset = dataset.select_images(dataset.create_subset_mask(max_count))
-            candidates = _score_candidates(candidates, graphs, dataset)
+            teacher = check_stored_teacher(run, dataset)
+            warnings = list(dict.fromkeys(warnings + teacher.warnings))
+            candidates = _score_candidates(run, candidates, list(graphs.values()), teacher)
+        else:
+            candidates = [
+                replace(item, warnings=list_estimate_warnings(item.agreement_estimate))
+                for item in candidates
+            ]
+    speedups = (candidates[0].latency_ms / item.latency_ms for item in candidates)
+    candidates = [
+        item
+        if builder.is_teacher(item.variant)
+        else replace(item, warnings=item.warnings + list_speed_warnings(speedup))
+        for item, speedup in zip(candidates, speedups, strict=True)
+    ]
     deployment = Deployment(
         setting=setting,
         eval_name=dataset.name if dataset else None,
@@ -53,6 +81,7 @@ def measure_deployment(
         candidates=candidates,
         teacher_layers=teacher_layers,
         student_layers=student_layers,
+        warnings=warnings,
     )
     if run.is_writable:
         run.write_deployment(deployment)
@@ -76,15 +105,25 @@ def _list_variants(builder: VariantBuilder) -> list[GraphVariant]:
 
 
 def _score_candidates(
-    candidates: list[Candidate], graphs: dict[GraphVariant, bytes], dataset: ImageDataset
+    run: Run, candidates: list[Candidate], graphs: list[bytes], teacher: TeacherEvaluation
 ) -> list[Candidate]:
-    assert dataset.labels is not None
-    predictions = predict_labels(list(map(create_onnx_predictor, graphs.values())), dataset)
-    return [
-        replace(
-            candidate,
-            accuracy=compute_accuracy(predicted, dataset.labels),
-            agreement=compute_accuracy(predicted, predictions[0]),
+    predictions = predict_labels(list(map(create_onnx_predictor, graphs[1:])), teacher.dataset)
+    scored = []
+    for index, predicted in enumerate([teacher.teacher_predictions, *predictions]):
+        evaluation = create_evaluation(predicted, teacher)
+        advice = get_advice(run.config) if index == 1 else VARIANT_ADVICE
+        warnings = list_accuracy_warnings(evaluation, advice)
+        if index == 1 and run.config.max_drop is not None:
+            warnings += list_exceeded_drops(evaluation, run.config.max_drop)
+        if not run.is_conclusive(evaluation):
+            warnings += list_estimate_warnings(candidates[index].agreement_estimate)
+        scored.append(
+            replace(
+                candidates[index],
+                accuracy=evaluation.accuracy,
+                agreement=evaluation.agreement,
+                recall_by_class=evaluation.recall_by_class,
+                warnings=warnings,
+            )
         )
-        for candidate, predicted in zip(candidates, predictions, strict=True)
-    ]
+    return scored

@@ -71,9 +71,14 @@ def estimate_in_worker(store: RunStore, config: RunConfig) -> RunEstimate:
     return _run_worker_request(request, RunEstimate)
 
 
-def evaluate_in_worker(store: RunStore, run: Run, data: str) -> Evaluation:
+def evaluate_in_worker(
+    store: RunStore, run: Run, data: str, classes: str | None = None
+) -> Evaluation:
     request = protocol.EvaluateRequest(
-        store_directory=str(store.root_directory), run_directory=str(run.directory), data=data
+        store_directory=str(store.root_directory),
+        run_directory=str(run.directory),
+        data=data,
+        classes=classes,
     )
     return _run_worker_request(request, Evaluation)
 

@@ -1,11 +1,16 @@
 """An ended run's model files, created on first use. torch is imported only to export a graph."""
 
+import os
+from contextlib import suppress
+
 from dafl_core import pipeline
+from dafl_core.deployment.interface import FileInterface
+from dafl_core.deployment.runtimes import INT8_FORMS
 from dafl_core.errors import DaflError
 from dafl_core.evaluation.evaluator import PredictFunction
 from dafl_core.evaluation.onnx_inference import create_onnx_predictor
 from dafl_core.storage.arrays import ProbeImages, read_optional_arrays, write_arrays
-from dafl_core.storage.run import FLOAT32_FILES, ModelFile, Run
+from dafl_core.storage.run import FLOAT32_FILES, GRAPH_FILES, ModelFile, Run
 
 
 def get_model_bytes(run: Run, model_file: ModelFile) -> bytes:
@@ -13,12 +18,41 @@ def get_model_bytes(run: Run, model_file: ModelFile) -> bytes:
     if run.has_model_file(model_file):
         return run.read_model_file(model_file)
     if model_file in FLOAT32_FILES:
-        return _quantize_model_file(run, model_file)
+        graph = _quantize_model_file(run, FLOAT32_FILES[model_file], run.config.runtime)
+        if run.is_writable:
+            run.write_model_file(model_file, graph)
+        return graph
     run.check_has_student()
     if run.config.uses_custom_factory and run.status.message:
         raise DaflError(run.status.message)  # why the run could not export it
     pipeline.export_graphs(run, *pipeline.load_stored_models(run))
     return run.read_model_file(model_file)
+
+
+def get_graph(run: Run, model: str, precision: str, runtime: str | None = None) -> bytes:
+    """Only the int8 form of the run's own runtime is stored."""
+    if (
+        precision == "int8"
+        and INT8_FORMS[runtime or run.config.runtime] != INT8_FORMS[run.config.runtime]
+    ):
+        assert runtime is not None
+        return _quantize_model_file(run, GRAPH_FILES[model, "float32"], runtime)
+    return get_model_bytes(run, GRAPH_FILES[model, precision])
+
+
+def get_interface(run: Run, *, is_required: bool = False) -> FileInterface:
+    """A run of 0.2.0 stores none. It is derived if `is_required`, or from an ONNX teacher."""
+    if (outputs := run.read_interface()) is not None:
+        has_file = run.has_model_file(ModelFile.ORIGINAL_ONNX)
+        original_file = run.read_model_file(ModelFile.ORIGINAL_ONNX) if has_file else None
+        return FileInterface(run.metadata, outputs, original_file)
+    if is_required or (run.config.has_onnx_teacher and os.path.isfile(run.config.teacher)):
+        with suppress(*[] if is_required else [DaflError]):
+            interface = pipeline.describe_stored_interface(run)
+            if run.is_writable and interface.teacher:
+                run.write_interface(interface.teacher, interface.original_file)
+            return interface
+    return FileInterface(run.metadata, None)
 
 
 def create_run_predictor(run: Run, model_file: ModelFile) -> PredictFunction:
@@ -40,11 +74,8 @@ def get_probe_images(run: Run) -> ProbeImages:
     return images
 
 
-def _quantize_model_file(run: Run, model_file: ModelFile) -> bytes:
+def _quantize_model_file(run: Run, float32_file: ModelFile, runtime: str) -> bytes:
     from dafl_core.deployment.quantization import quantize_graph  # noqa: PLC0415 - slow
 
-    graph = get_model_bytes(run, FLOAT32_FILES[model_file])
-    graph = quantize_graph(graph, get_probe_images(run).calibration)
-    if run.is_writable:
-        run.write_model_file(model_file, graph)
-    return graph
+    graph = get_model_bytes(run, float32_file)
+    return quantize_graph(graph, get_probe_images(run).calibration, runtime)

@@ -34,6 +34,7 @@ class EstimateRequest(_Request, frozen=True, kw_only=True):
 class EvaluateRequest(_Request, frozen=True, kw_only=True):
     run_directory: str
     data: str
+    classes: str | None = None
 
 
 class DeployRequest(_Request, frozen=True, kw_only=True):

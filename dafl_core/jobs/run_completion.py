@@ -1,41 +1,49 @@
-"""What follows training: exporting the student, selecting its variant, and scoring its file."""
+"""What follows training: exporting the student, selecting its variant, and timing its file."""
 
+from collections.abc import Callable
 from copy import replace
 
 from dafl_core import pipeline
-from dafl_core.deployment.latency import measure_latencies
 from dafl_core.evaluation.evaluator import PredictFunction
-from dafl_core.jobs.graph_variants import select_variant
-from dafl_core.jobs.model_files import create_run_predictor, get_model_bytes
-from dafl_core.storage.run import ModelFile, Run
+from dafl_core.jobs.graph_variants import VariantBuilder
+from dafl_core.jobs.model_files import create_run_predictor
+from dafl_core.jobs.variant_selection import select_variant
+from dafl_core.storage.run import Run
 
 # Long enough to outlast a burst of other work, as the result is held against --speedup.
 _DELIVERY_TIMING_SECONDS = 6.0
 
 
 def deliver_student(
-    run: Run, prepared: pipeline.PreparedRun, recorder: pipeline.RunRecorder
+    run: Run,
+    prepared: pipeline.PreparedRun,
+    recorder: pipeline.RunRecorder,
+    should_stop: Callable[[], bool],
 ) -> PredictFunction:
-    """Writes the ONNX file that `export` gives, and returns a predictor that runs that file."""
+    """Writes the graph of the file that `export` gives, and returns a predictor that runs it."""
     teacher = prepared.inputs.teacher
-    if prepared.search:
-        run.write_model_file(ModelFile.TEACHER_ONNX, prepared.search.teacher_graph)
     pipeline.export_graphs(run, teacher, prepared.trainer.student)
-    if run.config.max_drop is not None:
-        variant, graph = select_variant(run, prepared.inputs.selection_dataset)
-        recorder.replace_student(variant)
-        pipeline.export_graphs(run, teacher, prepared.trainer.student)
+    if run.config.max_drop is not None and (
+        selected := select_variant(run, prepared.inputs.selection_dataset, should_stop)
+    ):
+        variant, graph = selected
+        if variant != run.get_stored_variant("student"):
+            recorder.replace_student(variant)
+            pipeline.export_graphs(run, teacher, prepared.trainer.student)
         run.write_model_file(run.student_graph_file, graph)
     return create_run_predictor(run, run.student_graph_file)
 
 
-def record_latencies(run: Run) -> None:
-    graphs = [get_model_bytes(run, f) for f in (ModelFile.TEACHER_ONNX, run.student_graph_file)]
-    setting = run.latency_setting
-    latencies = measure_latencies(
-        graphs, setting, _DELIVERY_TIMING_SECONDS if run.config.speedup else 0
-    )
-    estimate = run.estimate.with_latencies(setting, *latencies)
+def record_latencies(run: Run, *, is_brief: bool) -> None:
+    """Times the student's file beside the teacher's, which is the user's own if it is ONNX."""
+    builder, estimate = VariantBuilder(run), run.estimate
+    files = list(map(builder.build_file, (builder.teacher, builder.student)))
+    if builder.is_teacher(builder.student):
+        latencies = 2 * builder.measure_latencies(files[:1])
+    else:
+        seconds = 0 if is_brief else _DELIVERY_TIMING_SECONDS
+        latencies = builder.measure_latencies(files, seconds=seconds)
+    estimate = estimate.with_measurements(run.latency_setting, files, latencies)
     if estimate.precision == "int8":
-        estimate = replace(estimate, student=replace(estimate.student, bytes=len(graphs[1])))
+        estimate = replace(estimate, student=replace(estimate.student, bytes=len(files[1])))
     run.set_estimate(estimate)

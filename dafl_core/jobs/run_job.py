@@ -3,11 +3,11 @@
 torch is imported only once the store's lock is held, so a queued run costs the active one nothing.
 """
 
-import logging
 import signal
 import threading
+import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from copy import replace
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,11 +28,10 @@ from dafl_core.storage.job_directory import check_output_directory
 from dafl_core.storage.run import Run
 from dafl_core.storage.schema import Progress, RunEstimate, State, Status
 from dafl_core.storage.store import RunStore, StoppedWhileQueuedError
+from dafl_core.storage.verdict import list_missed_targets
 
 if TYPE_CHECKING:
     from dafl_core.evaluation.evaluator import TeacherEvaluation
-
-_logger = logging.getLogger(__name__)
 
 
 class RunCallback:
@@ -84,6 +83,7 @@ def execute_run(
         stack.enter_context(store.acquire_lock(should_stop, callback.on_queued))
         if run:
             run.set_status(Status(state=State.RUNNING))
+        stack.enter_context(pipeline.preserve_caller_rng(request.config))
         prepared = pipeline.prepare_run(
             store, request.config, request.parent, request.teacher_evaluation
         )
@@ -107,9 +107,14 @@ def estimate_run(
 
     Latency needs both networks exported, which takes longer than all the rest.
     """
-    with store.acquire_lock(on_wait=(callback or RunCallback()).on_queued):
+    with (
+        store.acquire_lock(on_wait=(callback or RunCallback()).on_queued),
+        pipeline.preserve_caller_rng(config),
+    ):
         prepared = pipeline.prepare_run(store, config)
-        if prepared.search or not measures_latency:
+        if prepared.search:
+            return prepared.search.check_speedup(prepared.estimate)
+        if not measures_latency or config.keeps_teacher:
             return prepared.estimate
         return pipeline.measure_planned_latencies(prepared, config)
 
@@ -145,11 +150,12 @@ def _train_and_finalize(
             callback.on_progress(progress)
             if progress.fraction < 1:
                 controller.apply_requests()
-        if should_stop() and recorder.progress.fraction < 1:
+        if should_stop() and (recorder.progress.fraction < 1 or prepared.search):
             state = State.STOPPED
     except NonFiniteLossError as error:
         state, message = State.FAILED, error.message
     callback.on_train_end()
+    recorder.write_device_notes()
 
     # Such a student is scored on its ONNX file. Any other is exported once its score is shown.
     is_delivered = request.config.searches_student or run.estimate.precision == "int8"
@@ -158,7 +164,11 @@ def _train_and_finalize(
     predict_student = None
     if is_delivered:
         try:
-            predict_student = jobs.run_completion.deliver_student(run, prepared, recorder)
+            predict_student = jobs.run_completion.deliver_student(
+                run, prepared, recorder, should_stop
+            )
+            if should_stop() and request.config.max_drop is not None and state == State.FINISHED:
+                state = State.STOPPED
         except DaflError as error:
             # The student is kept, and scored in torch.
             state, message = State.FAILED, error.message
@@ -171,13 +181,17 @@ def _train_and_finalize(
         try:
             if not is_delivered:
                 pipeline.export_graphs(run, prepared.inputs.teacher, prepared.trainer.student)
-            jobs.run_completion.record_latencies(run)
+            jobs.run_completion.record_latencies(
+                run, is_brief=not request.config.speedup or state != State.FINISHED
+            )
         except DaflError as error:
             message = message or error.message
     try:
         recorder.write_representation_analysis()
     except Exception:  # noqa: BLE001 - it is for display only, and the student is already saved
         _log_exception(run, "The representation analysis failed.")
+    if state == State.FINISHED and (missed_targets := list_missed_targets(run)):
+        state, message = State.FAILED, missed_targets[0]
     run.set_status(replace(status, state=state, message=message))
 
 
@@ -204,7 +218,6 @@ def _record_failure(run: Run) -> Iterator[None]:
 
 
 def _log_exception(run: Run, message: str) -> None:
-    with closing(logging.FileHandler(run.log_path, encoding="utf-8")) as handler:
-        _logger.addHandler(handler)
-        _logger.exception(message)
-        _logger.removeHandler(handler)
+    """Not through `logging`, whose handlers would show the traceback to an API caller."""
+    with suppress(OSError), run.log_path.open("a", encoding="utf-8") as file:
+        file.write(f"{message}\n{traceback.format_exc()}")

@@ -163,7 +163,7 @@ def _execute_unfinished_trials(
 
 
 class _ProgressEstimator:
-    """A sweep's Progress, with `seconds` scaled so that `remaining_seconds` is correct."""
+    """A sweep's Progress, in which a step is a trial."""
 
     def __init__(self, trial_count: int, skipped_count: int, training_seconds: float) -> None:
         self._trial_count, self._skipped_count, self._ended_count = trial_count, skipped_count, 0
@@ -183,6 +183,7 @@ class _ProgressEstimator:
             step=completed_count,
             seconds=position * self._seconds_per_trial,
             fraction=position / self._trial_count,
+            remaining_seconds=(self._trial_count - position) * self._seconds_per_trial,
         )
 
 

@@ -41,7 +41,7 @@ def handle_request(request: protocol.WorkerRequest) -> object:
             )
         case protocol.EvaluateRequest():
             run = Run(Path(request.run_directory))
-            return jobs.run_artifacts.evaluate_run(store, run, request.data)
+            return jobs.evaluation_job.evaluate_run(store, run, request.data, request.classes)
         case protocol.DeployRequest():
             run = Run(Path(request.run_directory))
             return jobs.deployment_job.measure_deployment(store, run, request.data, request.setting)

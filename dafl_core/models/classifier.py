@@ -1,6 +1,7 @@
 """One interface for any image classifier: RGB pixels in the range 0 to 1 in, logits out."""
 
-from typing import Self
+from contextlib import nullcontext
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from dafl_core.config.metadata import ImageShape, ModelMetadata, Resolution
 from dafl_core.config.options import format_value
 from dafl_core.errors import DaflError, Message, summarize_exception
 from dafl_core.models import output_selection
+from dafl_core.models.output_activation import ActivationRecorder, find_output_activation
 from dafl_core.storage.schema import ModelConstruction
 
 _MIN_PROBABILITY = torch.finfo(torch.float32).tiny
@@ -52,12 +54,13 @@ class Classifier(nn.Module):
         self.eval()
 
         self._stated_output = output
-        self._output_key, scores = self._probe_output(expected_class_count)
+        recorder = ActivationRecorder()
+        self.output_key, scores = self._probe_output(expected_class_count, recorder)
         self.class_count = max(scores.shape[1], 2)
         limits.check_limit(self.class_count, limits.MAX_CLASS_COUNT, "The model", "classes")
-        self._outputs_sigmoid = output_selection.is_sigmoid_output(scores)
-        self._outputs_softmax = output_selection.is_softmax_output(scores)
-        self.is_multi_label = scores.shape[1] > 1 and (is_multi_label or self._outputs_sigmoid)
+        self.activation = find_output_activation(scores, recorder)
+        ends_in_sigmoid = self.activation_name == "sigmoid"
+        self.is_multi_label = scores.shape[1] > 1 and (is_multi_label or ends_in_sigmoid)
         self._accepts_one_image = self._probe_single_image()
 
     @classmethod
@@ -88,17 +91,27 @@ class Classifier(nn.Module):
     def forward(self, pixels: Tensor) -> Tensor:
         if not (self._accepts_one_image or torch.compiler.is_exporting()) and len(pixels) == 1:
             return self.forward(pixels.repeat(2, 1, 1, 1))[:1]
+        return self.compute_outputs(pixels)[0]
+
+    def compute_outputs(self, pixels: Tensor) -> tuple[Tensor, Any]:
+        """The logits [N, K], and what the network returned."""
         inputs = (self._resize(pixels) - self.mean) / self.std
         inputs = inputs.flip(1) if self.is_bgr else inputs
-        output = self.network(inputs.contiguous(memory_format=self.memory_format))
-        # [N, K], or [N, 1] if binary
-        scores = _reshape_scores(output_selection.get_outputs(output)[self._output_key]).float()
+        call_index = self.activation.call_index if self.activation else None
+        with ActivationRecorder(-call_index) if call_index else nullcontext() as recorder:
+            output = self.network(inputs.contiguous(memory_format=self.memory_format))
+        scores = _reshape_scores(output_selection.get_outputs(output)[self.output_key]).float()
+        if recorder:
+            scores = recorder.calls[0][1].reshape(scores.shape).float()
+        elif self.activation:
+            scores = scores.clamp_min(_MIN_PROBABILITY).log()
         if scores.shape[1] == 1:
-            negative_scores = 1 - scores if self._outputs_sigmoid else torch.zeros_like(scores)
-            scores = torch.cat([negative_scores, scores], dim=1)
-        elif self._outputs_sigmoid:
-            return _compute_log(scores) - _compute_log(1 - scores)
-        return _compute_log(scores) if self._outputs_sigmoid or self._outputs_softmax else scores
+            scores = functional.pad(scores, (1, 0))
+        return scores, output
+
+    @property
+    def activation_name(self) -> str | None:
+        return self.activation.name if self.activation else None
 
     @property
     def device(self) -> torch.device:
@@ -133,7 +146,9 @@ class Classifier(nn.Module):
         size = list(map(min, pixels.shape[2:], self.resolution, strict=True))
         return functional.interpolate(pixels, size, mode="bilinear")
 
-    def _probe_output(self, expected_class_count: int | None) -> tuple[str, Tensor]:
+    def _probe_output(
+        self, expected_class_count: int | None, recorder: ActivationRecorder
+    ) -> tuple[str, Tensor]:
         # Inputs of very different magnitudes distinguish a bounded output from a small one.
         scales = torch.tensor([0.0, 1.0, 30.0]).view(-1, 1, 1, 1)
         noise = torch.randn(3, *self.input_shape, generator=torch.Generator().manual_seed(0))
@@ -141,7 +156,8 @@ class Classifier(nn.Module):
         shape = format_value(self.input_shape)
         with torch.enable_grad():
             try:
-                output = self.network(inputs.requires_grad_().clone())
+                with recorder:
+                    output = self.network(inputs.requires_grad_().clone())
                 outputs = output_selection.get_outputs(output)
             except Exception as error:
                 raise DaflError(
@@ -168,7 +184,7 @@ class Classifier(nn.Module):
         try:
             inputs = self._resize(self.create_dummy_input(1))
             outputs = output_selection.get_outputs(self.network(inputs))
-            return _reshape_scores(outputs[self._output_key]).shape[0] == 1
+            return _reshape_scores(outputs[self.output_key]).shape[0] == 1
         except RuntimeError, IndexError, KeyError, ValueError:
             return False
 
@@ -177,7 +193,3 @@ def _reshape_scores(scores: Tensor) -> Tensor:
     if scores.ndim == 1:
         return scores.unsqueeze(1)
     return scores.squeeze((2, 3)) if scores.ndim == 4 else scores
-
-
-def _compute_log(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp_min(_MIN_PROBABILITY).log()

@@ -10,14 +10,6 @@ from torch.overrides import TorchFunctionMode
 
 from dafl_core.models.classifier import Classifier
 
-_PROBABILITY_FUNCTIONS = {
-    torch.sigmoid,
-    Tensor.sigmoid,
-    torch.softmax,
-    Tensor.softmax,
-    functional.softmax,
-}
-
 
 def forward_with_fast_kernels(model: Classifier, images: Tensor) -> Tensor:
     """Equivalent to `model(images)`."""
@@ -52,9 +44,6 @@ class _OperatorSubstitution(TorchFunctionMode):
             inputs, weight, bias = args[:3]
             rows, matrix = (tensor.movedim(1, 3).flatten(1) for tensor in (inputs, weight))
             return functional.linear(rows, matrix, bias)[:, :, None, None]
-        if func in _PROBABILITY_FUNCTIONS and args[0].ndim <= 2:
-            # bfloat16 rounds a probability near 1 too coarsely to recover its logit.
-            args = (args[0].float(), *args[1:])
         return func(*args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Finds the class scores in a network's output, and tells what kind of scores they are."""
+"""Finds the class scores in a network's output."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -56,16 +56,6 @@ def select_output(outputs: dict[str, Tensor], stated: str | None, class_count: i
         t"--output: say which of the model's outputs holds the class scores. Their positions and "
         t"widths are {choices}."
     )
-
-
-def is_softmax_output(scores: Tensor) -> bool:
-    is_bounded = ((scores >= 0) & (scores <= 1)).all()
-    return bool(scores.shape[1] > 1 and is_bounded and ((scores.sum(dim=1) - 1).abs() < 1e-3).all())
-
-
-def is_sigmoid_output(scores: Tensor) -> bool:
-    """A logit can be in [0, 1] by chance, so this reads the autograd graph."""
-    return _comes_from(scores, ("sigmoid",), _RESHAPE_NODES)
 
 
 def _comes_from(tensor: Tensor, names: tuple[str, ...], skipped_names: tuple[str, ...]) -> bool:

@@ -33,6 +33,13 @@ def is_same_model(first: Classifier, second: Classifier) -> bool:
     )
 
 
+def has_teacher_weights(student: Classifier, teacher: Classifier) -> bool:
+    """Whether `student` is the teacher, at the student's resolution."""
+    if student.resolution != teacher.resolution:
+        teacher = restructure_model(teacher, student.resolution)
+    return is_same_model(student, teacher)
+
+
 def restructure_network(
     network: nn.Module, resolution: Resolution | None, removed_blocks: Iterable[str]
 ) -> None:

@@ -6,8 +6,12 @@ from .distillation import prepare_run as prepare_run
 from .distillation import set_thread_count as set_thread_count
 from .experiments import ValidatedSweep as ValidatedSweep
 from .experiments import validate_sweep_inputs as validate_sweep_inputs
+from .inputs import check_stored_input as check_stored_input
 from .inputs import get_module_settings as get_module_settings
+from .inputs import preserve_caller_rng as preserve_caller_rng
 from .pretraining import plan_pretraining as plan_pretraining
 from .pretraining import pretrain_teacher as pretrain_teacher
 from .probe_images import learn_probe_images as learn_probe_images
 from .recorder import RunRecorder as RunRecorder
+from .teacher_interface import describe_stored_interface as describe_stored_interface
+from .teacher_interface import export_original_pt2 as export_original_pt2

@@ -11,6 +11,7 @@ from dafl_core.config.run_config import RunConfig
 from dafl_core.exporters.graph_export import GraphExporter
 from dafl_core.models.checkpoints import load_checkpoint
 from dafl_core.models.classifier import Classifier
+from dafl_core.models.restructuring import is_same_model
 from dafl_core.models.teacher_loading import load_teacher
 from dafl_core.storage.run import ModelFile, Run
 
@@ -35,10 +36,15 @@ def load_stored_models(run: Run, **overrides: Any) -> tuple[Classifier, Classifi
 
 def export_graphs(run: Run, teacher: Classifier, student: Classifier) -> None:
     """Stores both networks in formats that run without their source code."""
-    exporter = GraphExporter(student, replace(run.metadata, arch=""))
+    metadata = replace(run.metadata, arch="")
+    exporter = GraphExporter(student, metadata)
     run.delete_model_file(ModelFile.STUDENT_INT8_ONNX)  # it is derived from the graph below
     run.write_model_file(ModelFile.STUDENT_PT2, exporter.export_pt2())
+    interface = run.read_interface()
+    other_keys = list(interface.other_outputs) if interface else []
+    if other_keys and is_same_model(student, teacher):
+        exporter = GraphExporter(student, metadata, other_keys)
     run.write_model_file(ModelFile.STUDENT_ONNX, exporter.export_onnx())
     if not run.has_model_file(ModelFile.TEACHER_ONNX):
-        content = GraphExporter(teacher, run.metadata).export_onnx()
+        content = GraphExporter(teacher, run.metadata, other_keys).export_onnx()
         run.write_model_file(ModelFile.TEACHER_ONNX, content)

@@ -9,13 +9,13 @@ from dafl_core.data.downloads import resolve_eval_dataset
 from dafl_core.evaluation.evaluator import TeacherEvaluation, predict_labels
 from dafl_core.evaluation.metrics import compute_accuracy
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.hooks import list_batch_norm_inputs
 from dafl_core.models.inference import create_torch_predictor
 from dafl_core.pipeline.distillation import prepare_run
 from dafl_core.pipeline.inputs import open_training_dataset
 from dafl_core.storage.schema import BaselineResult, RunEstimate
 from dafl_core.storage.store import RunStore
 from dafl_core.training.feature_distillation import find_shared_blocks
+from dafl_core.training.trainer_factory import list_unused_components
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +53,10 @@ def validate_sweep_inputs(
     teacher, metadata = prepared.inputs.teacher, prepared.inputs.metadata
     for source in filter(None, (config.train, config.proxy)):
         open_training_dataset(store, source, metadata, require_labels=source == config.train)
-    trials = config.create_trials(
-        has_batch_norm=bool(list_batch_norm_inputs(teacher)),
-        has_shared_blocks=bool(find_shared_blocks(teacher, prepared.trainer.student)),
-        uses_priors=not prepared.trainer.source.context.frame_shape,
-    )
+    unused_components = list_unused_components(prepared.trainer, metadata, run_config)
+    if not find_shared_blocks(teacher, prepared.trainer.student):
+        unused_components.add("blocks")
+    trials = config.create_trials(unused_components)
     if needs_sized_budget(run_config):
         # Every trial gets the same sized budget, also when the sweep is resumed.
         seconds = prepared.estimate.budget_seconds

@@ -17,12 +17,13 @@ from dafl_core.deployment.agreement import estimate_from_logits
 from dafl_core.errors import DaflError
 from dafl_core.evaluation import metrics
 from dafl_core.evaluation.class_statistics import create_snapshot
-from dafl_core.evaluation.evaluator import PredictFunction, evaluate_student, score_predictions
+from dafl_core.evaluation.evaluator import PredictFunction, create_evaluation, evaluate_student
 from dafl_core.models.checkpoints import serialize_weights
 from dafl_core.models.classifier import Classifier
+from dafl_core.models.cuda_graphs import pop_fallback_notes
 from dafl_core.models.inference import create_torch_predictor
 from dafl_core.models.profiling import is_large_model, profile_model
-from dafl_core.models.restructuring import restructure_model
+from dafl_core.models.restructuring import has_teacher_weights, restructure_model
 from dafl_core.pipeline.distillation import PreparedRun
 from dafl_core.pipeline.probe_images import learn_probe_images, sample_probe_images
 from dafl_core.pipeline.synthetic_agreement import measure_synthetic_agreement
@@ -30,6 +31,7 @@ from dafl_core.storage.arrays import (
     NewestSnapshot,
     ProbeImages,
     Samples,
+    SelectionImages,
     Snapshot,
     read_optional_arrays,
     write_arrays,
@@ -84,6 +86,12 @@ class RunRecorder:
             ModelFile.TEACHER_WEIGHTS,
             serialize_weights(teacher.network, metadata, teacher.construction),
         )
+        if prepared.interface.teacher:
+            run.write_interface(prepared.interface.teacher, prepared.interface.original_file)
+        if prepared.teacher_graph:
+            run.write_model_file(ModelFile.TEACHER_ONNX, prepared.teacher_graph)
+        if len(hashes := self._inputs.selection_hashes):
+            write_arrays(run, SelectionImages(hashes=hashes))
         evaluation = self._inputs.teacher_evaluation
         if evaluation and len(evaluation.real_class_means.classes):
             write_arrays(run, evaluation.real_class_means)
@@ -134,8 +142,17 @@ class RunRecorder:
                 self._probe_images = sample_probe_images(source)
             elif is_required:
                 self._probe_images = learn_probe_images(inputs.teacher, inputs.metadata)
+        if self._probe_images and self._search and self._search.calibration_images is not None:
+            # The exported file is then quantized exactly as the one that the search timed.
+            calibration = self._search.calibration_images
+            self._probe_images = copy.replace(self._probe_images, calibration=calibration)
         if self._probe_images:
             write_arrays(self._run, self._probe_images)
+
+    def write_device_notes(self) -> None:
+        if notes := pop_fallback_notes():
+            estimate = self._run.estimate
+            self._run.set_estimate(copy.replace(estimate, notes=estimate.notes + notes))
 
     def replace_student(self, variant: GraphVariant) -> None:
         """The network that `variant` was derived from becomes the student, at its resolution."""
@@ -163,7 +180,7 @@ class RunRecorder:
         if inputs.training_images is None:
             write_arrays(self._run, Samples(images=images, labels=logits.argmax(axis=1)))
 
-        accuracy = agreement = synthetic_agreement = agreement_estimate = None
+        evaluation = synthetic_agreement = agreement_estimate = None
         if inputs.teacher_evaluation:
             try:
                 predictions = evaluate_student(self._predict_student, inputs.teacher_evaluation)
@@ -171,14 +188,17 @@ class RunRecorder:
                 pass  # the dataset was moved during training; the student is kept, unscored
             else:
                 write_arrays(self._run, predictions)
-                accuracy, agreement = score_predictions(predictions)
-        if accuracy is None:
-            image_count = 2 * inputs.online_sample_count
-            synthetic_agreement = measure_synthetic_agreement(self._trainer, image_count)
+                evaluation = create_evaluation(predictions.student, inputs.teacher_evaluation)
+                # Its warnings are in the estimate already.
+                self._run.append_evaluation(copy.replace(evaluation, is_own=True, warnings=[]))
+        if evaluation is None or not self._run.is_conclusive(evaluation):
+            if not self._run.estimate.is_student_teacher:
+                image_count = 2 * inputs.online_sample_count
+                synthetic_agreement = measure_synthetic_agreement(self._trainer, image_count)
             agreement_estimate = event.agreement_estimate or self._estimate_agreement()
         return FinalMetrics(
-            accuracy=accuracy,
-            agreement=agreement,
+            accuracy=evaluation.accuracy if evaluation else None,
+            agreement=evaluation.agreement if evaluation else None,
             effective_classes=metrics.compute_effective_classes(snapshot.counts),
             # A multi-label teacher's highest output need not be evenly distributed.
             collapsed=metrics.is_collapsed(snapshot.counts) and not inputs.metadata.multi_label,
@@ -217,6 +237,7 @@ class RunRecorder:
             student=profile_model(self._trainer.student),
             precision=precision or estimate.precision,
             is_student_pending=False,
+            is_student_teacher=has_teacher_weights(self._trainer.student, self._inputs.teacher),
         )
 
     def _estimate_agreement(self) -> AgreementEstimate | None:

@@ -2,26 +2,36 @@
 
 import copy
 import math
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from dafl_core.compression.design_selection import select_design
 from dafl_core.compression.structured_pruning import list_inner_groups, rank_teacher
-from dafl_core.compression.student_designs import PrecisionProfile, SearchSpace, StudentDesign
-from dafl_core.config.metadata import ModelMetadata, Resolution
+from dafl_core.compression.student_designs import (
+    PrecisionProfile,
+    SearchSpace,
+    StudentDesign,
+    create_narrowest_student,
+)
+from dafl_core.config.metadata import ImageShape, Resolution
 from dafl_core.config.run_config import PRECISIONS, RunConfig
 from dafl_core.deployment.agreement import (
-    center_logits,
     compute_logit_error,
+    compute_logit_variance,
     estimate_agreement,
 )
+from dafl_core.deployment.interface import FileInterface
 from dafl_core.deployment.latency import measure_latencies, profile_layers
 from dafl_core.deployment.quantization import quantize_graph
 from dafl_core.deployment.resizing import list_resolutions
-from dafl_core.errors import DaflError
+from dafl_core.errors import DaflError, Message
 from dafl_core.evaluation.onnx_inference import create_onnx_predictor
 from dafl_core.exporters.graph_export import GraphExporter
 from dafl_core.models.classifier import Classifier
@@ -30,8 +40,10 @@ from dafl_core.models.inference import create_torch_predictor
 from dafl_core.models.profiling import count_flops
 from dafl_core.models.resolution import accepts_shape
 from dafl_core.models.restructuring import is_same_model, restructure_model
-from dafl_core.pipeline.probe_images import sample_input_images
-from dafl_core.storage.schema import LatencySetting
+from dafl_core.pipeline.probe_images import sample_probe_images
+from dafl_core.storage.arrays import ProbeImages
+from dafl_core.storage.schema import LatencySetting, RunEstimate
+from dafl_core.storage.verdict import MIN_SPEEDUP_RATIO
 from dafl_core.synthesis.base import ImageSource
 from dafl_core.synthesis.replay_buffer import convert_to_uint8
 from dafl_core.training.budget import TrainingBudget
@@ -45,18 +57,73 @@ _MAX_COVERAGE_IMAGE_COUNT = 512
 _DISAGREEMENTS_PER_DROP = 2
 
 
+class _SearchStopped(BaseException):
+    """Not an Exception, which the exporter and the quantizer would report as their own failure."""
+
+
 class StudentSearch:
-    """It receives no evaluation data. `precision` is set by `create_student`."""
+    """It receives no evaluation data. `create_student` sets `precision` and the images."""
 
-    def __init__(self, teacher: Classifier, metadata: ModelMetadata, config: RunConfig) -> None:
-        self._teacher, self._metadata, self._config = teacher, metadata, config
-        self._setting = LatencySetting.from_config(config)
-        self.teacher_graph = GraphExporter(teacher, metadata).export_onnx()
+    def __init__(
+        self,
+        teacher: Classifier,
+        config: RunConfig,
+        interface: FileInterface,
+        teacher_graph: bytes | None,
+    ) -> None:
+        self._teacher, self._config, self._interface = teacher, config, interface
+        self._metadata, self._setting = interface.metadata, LatencySetting.from_config(config)
+        self._should_stop: Callable[[], bool] = lambda: False
+        self.teacher_graph = (
+            teacher_graph
+            or GraphExporter(teacher, self._metadata, interface.other_output_keys).export_onnx()
+        )
         self.precision = config.precision or "float32"
+        self.calibration_images: np.ndarray | None = None
 
-    def create_student(self, source: ImageSource[Any], budget: TrainingBudget) -> Classifier:
+    def create_student(
+        self, source: ImageSource[Any], budget: TrainingBudget, should_stop: Callable[[], bool]
+    ) -> Classifier | None:
+        self._should_stop, thread = should_stop, threading.current_thread()
+
+        def check_before_forward(module: nn.Module, _inputs: Any) -> None:
+            if isinstance(module, Classifier) and threading.current_thread() is thread:
+                self._check_not_stopped()
+
+        # Every measurement in torch passes through a Classifier, of which the search has many.
+        with suppress(_SearchStopped), register_module_forward_pre_hook(check_before_forward):
+            return self._search_student(source, budget)
+        if not source.replay_buffer:  # a stopped run still stores its images
+            source.update_generator()
+        return None
+
+    def check_speedup(self, estimate: RunEstimate) -> RunEstimate:
+        """Times the smallest student, and adds a warning if even that misses --speedup."""
+        if not (speedup := self._config.speedup):
+            return estimate
+        model, ratios = _create_smallest_model(self._teacher), []
+        images = np.random.default_rng(0).integers(
+            256, size=(2, *model.input_shape), dtype=np.uint8
+        )
+        graph = GraphExporter(model, self._metadata).export_onnx()
+        for precision in (self._config.precision,) if self._config.precision else PRECISIONS:
+            with suppress(DaflError):
+                ratios.append(
+                    self._measure_latency_ratio(self._convert(graph, precision, images), 0)
+                )
+        if (max_speedup := 1 / min(ratios, default=1)) >= MIN_SPEEDUP_RATIO * speedup:
+            return estimate
+        warning = Message(
+            t"--speedup {speedup:g} cannot be reached on this machine. The fastest student is "
+            t"about {max_speedup:.1f} times as fast as the teacher."
+        )
+        return copy.replace(estimate, student_warnings=[*estimate.student_warnings, warning])
+
+    def _search_student(self, source: ImageSource[Any], budget: TrainingBudget) -> Classifier:
+        self._check_not_stopped()
         crops = sample_calibration_images(source, budget, count_flops(self._teacher))
-        images = sample_input_images(source.replay_buffer.sample_images, self._teacher.input_shape)
+        images = sample_probe_images(source)
+        self.calibration_images = images.calibration
         space = self._measure_search_space(crops, images, source)
         designs = space.list_designs()
 
@@ -69,44 +136,54 @@ class StudentSearch:
             model, graph = create_model(design), self.teacher_graph
             if not is_same_model(model, self._teacher):
                 graph = GraphExporter(model, self._metadata).export_onnx()
-            is_int8 = design.precision == "int8"
-            return self._measure_latency_ratio(quantize_graph(graph, images) if is_int8 else graph)
+            return self._measure_latency_ratio(
+                self._convert(graph, design.precision, images.calibration)
+            )
 
         if self._config.speedup:
             design = select_design(designs, self._config.speedup, measure_ratio)
         else:
             design = self._select_within_drop(designs, source.context.frame_shape is not None)
+        model = create_model(design)
         self.precision = design.precision
-        return create_model(design)
+        return model
+
+    def _check_not_stopped(self) -> None:
+        if self._should_stop():
+            raise _SearchStopped
+
+    def _convert(self, graph: bytes, precision: str, images: np.ndarray) -> bytes:
+        self._check_not_stopped()
+        return quantize_graph(graph, images, self._config.runtime) if precision == "int8" else graph
 
     def _select_within_drop(
         self, designs: list[StudentDesign], is_photographic: bool
     ) -> StudentDesign:
-        factor = _DISAGREEMENTS_PER_DROP if self._config.eval_dataset else 1
-        min_agreement = 1 - factor * (self._config.max_drop or 0) / 100
+        def is_within_drop(design: StudentDesign) -> bool:
+            estimate = estimate_agreement(design.logit_error, self._metadata, is_photographic)
+            drop = 1 - estimate.low
+            if self._config.selects_on_real_data:
+                drop = (1 - estimate.expected) / _DISAGREEMENTS_PER_DROP
+            return 100 * drop <= (self._config.max_drop or 0)
+
         return min(
-            (
-                design
-                for design in designs
-                if estimate_agreement(design.logit_error, self._metadata, is_photographic).expected
-                >= min_agreement
-            ),
+            filter(is_within_drop, designs),
             key=lambda design: design.latency_ratio,
             default=min(designs, key=lambda design: design.logit_error),
         )
 
     def _measure_search_space(
-        self, crops: Tensor, images: np.ndarray, source: ImageSource[Any]
+        self, crops: Tensor, probe_images: ProbeImages, source: ImageSource[Any]
     ) -> SearchSpace:
-        teacher = self._teacher
-        predict_teacher = create_torch_predictor(teacher)
+        teacher, images = self._teacher, probe_images.calibration
+        predict_teacher, frame_shape = create_torch_predictor(teacher), source.context.frame_shape
         few_crops = crops[:: math.ceil(crops[:, 0].numel() / _BLOCK_PIXEL_COUNT)]
         block_images = convert_to_uint8(few_crops).cpu().numpy()
         logits, block_logits = predict_teacher(images), predict_teacher(block_images)
 
         resolution_errors, flop_ratios = {teacher.resolution: 0.0}, {teacher.resolution: 1.0}
         for resolution in list_resolutions(teacher.resolution)[1:]:
-            if model := _try_restructuring(teacher, source, resolution=resolution):
+            if model := _try_restructuring(teacher, frame_shape, resolution=resolution):
                 error = self._compute_error(create_torch_predictor(model)(images), logits)
                 # The maximum removes some of the noise of a small sample.
                 resolution_errors[resolution] = max(error, *resolution_errors.values())
@@ -114,18 +191,17 @@ class StudentSearch:
         block_errors = {
             block: self._compute_error(create_torch_predictor(model)(block_images), block_logits)
             for block in _list_shape_preserving_blocks(teacher)
-            if (model := _try_restructuring(teacher, source, removed_blocks=(block,)))
+            if (model := _try_restructuring(teacher, frame_shape, removed_blocks=(block,)))
         }
         ranking = rank_teacher(teacher, list_inner_groups(teacher), crops)
         return SearchSpace(
-            precisions=self._profile_precisions(images, logits),
+            precisions=self._profile_precisions(probe_images),
             resolution_errors=resolution_errors,
             resolution_flop_ratios=flop_ratios,
             block_errors=block_errors,
             ranking=ranking,
             class_coverage=self._measure_class_coverage(source),
-            logit_variance=center_logits(block_logits, multi_label=teacher.is_multi_label).var()
-            + 1e-30,
+            logit_variance=compute_logit_variance(block_logits, multi_label=teacher.is_multi_label),
         )
 
     def _measure_class_coverage(self, source: ImageSource[Any]) -> float:
@@ -135,20 +211,20 @@ class StudentSearch:
             logits = create_torch_predictor(self._teacher)(images)
         return len(np.unique(logits.argmax(axis=1))) / class_count
 
-    def _profile_precisions(
-        self, images: np.ndarray, logits: np.ndarray
-    ) -> dict[str, PrecisionProfile]:
+    def _profile_precisions(self, images: ProbeImages) -> dict[str, PrecisionProfile]:
         profiles, forced_precision = {}, self._config.precision
         for precision in (forced_precision,) if forced_precision else PRECISIONS:
             graph, error = self.teacher_graph, 0.0
             if precision == "int8":
                 try:
-                    graph = quantize_graph(graph, images)
+                    graph = self._convert(graph, precision, images.calibration)
                 except DaflError:
                     if forced_precision:
                         raise
                     continue
-                error = self._compute_error(create_onnx_predictor(graph)(images), logits)
+                # Not on the calibration images, whose values all lie inside the ranges.
+                logits = create_torch_predictor(self._teacher)(images.held_out)
+                error = self._compute_error(create_onnx_predictor(graph)(images.held_out), logits)
             layers = profile_layers(graph, self._setting)
             total = sum(layer.latency_ms for layer in layers) or 1
             profiles[precision] = PrecisionProfile(
@@ -158,16 +234,29 @@ class StudentSearch:
             )
         return profiles
 
-    def _measure_latency_ratio(self, graph: bytes) -> float:
+    def _measure_latency_ratio(self, graph: bytes, seconds: float = _TIMING_SECONDS) -> float:
+        """Of the file that `export` would write, to the teacher's own file."""
+        self._check_not_stopped()
         if graph is self.teacher_graph:
             return 1.0
+        interface = self._interface
+        files = interface.create_teacher_file(self.teacher_graph), interface.create_file(graph)
         teacher_ms, latency_ms = measure_latencies(
-            [self.teacher_graph, graph], self._setting, _TIMING_SECONDS
+            files, self._setting, seconds, self._metadata.input_shape
         )
         return latency_ms / teacher_ms
 
     def _compute_error(self, logits: np.ndarray, teacher_logits: np.ndarray) -> float:
         return compute_logit_error(logits, teacher_logits, multi_label=self._teacher.is_multi_label)
+
+
+def _create_smallest_model(teacher: Classifier) -> Classifier:
+    """Of the search space: the narrowest widths, the fewest blocks and the lowest resolution."""
+    model = create_narrowest_student(teacher)
+    for block in _list_shape_preserving_blocks(teacher):
+        model = _try_restructuring(model, None, removed_blocks=(block,)) or model
+    resolutions = reversed(list_resolutions(teacher.resolution))
+    return next(filter(None, (_try_restructuring(model, None, r) for r in resolutions)), model)
 
 
 def _list_shape_preserving_blocks(teacher: Classifier) -> list[str]:
@@ -178,14 +267,14 @@ def _list_shape_preserving_blocks(teacher: Classifier) -> list[str]:
 
 def _try_restructuring(
     teacher: Classifier,
-    source: ImageSource[Any],
+    frame_shape: ImageShape | None,
     resolution: Resolution | None = None,
     removed_blocks: tuple[str, ...] = (),
 ) -> Classifier | None:
-    """None unless the result runs on the input and on the source's crops."""
+    """None unless the result runs on the input and on crops of `frame_shape`."""
     try:
         model = restructure_model(teacher, resolution, removed_blocks)
     except DaflError:
         return None
-    shapes = {teacher.input_shape, source.context.frame_shape or teacher.input_shape}
+    shapes = {teacher.input_shape, frame_shape or teacher.input_shape}
     return model if all(accepts_shape(model, shape) for shape in shapes) else None

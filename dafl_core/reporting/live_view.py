@@ -124,7 +124,7 @@ def _build_accuracy_panel(run: Run, data: _ChartData, translate: Translator) -> 
         title, note = translate("live.accuracy"), _EMPTY_LINE
     elif any(event.agreement_estimate for event in data.events[:-1]):
         return _build_estimate_panel(run, data, translate)
-    elif (teacher_accuracy := run.estimate.online_teacher_accuracy) is None:
+    elif (teacher_accuracy := run.estimate.live_teacher_accuracy) is None:
         title, note = translate("live.accuracy_unknown"), translate("live.no_labels")
     else:
         estimate = run.estimate
@@ -139,9 +139,7 @@ def _build_accuracy_panel(run: Run, data: _ChartData, translate: Translator) -> 
         if (metrics := run.status.final_metrics) and metrics.accuracy is not None:
             accuracies = {"student": metrics.accuracy, "teacher": estimate.teacher_accuracy or 0}
         title = translate("live.accuracy_now" if points else "live.accuracy", **accuracies)
-        note = translate(
-            "live.measured_on", size=estimate.online_eval_size, name=estimate.eval_name
-        )
+        note = translate("live.measured_on", size=estimate.live_eval_size, name=estimate.eval_name)
     chart = svg_charts.build_accuracy_chart(lines, title, data.x_axis, _ACCURACY_CHART_SIZE)
     return html.build_container("accuracy", html.build_panel(title, chart, note=note))
 

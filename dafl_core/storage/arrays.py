@@ -51,6 +51,12 @@ class ProbeImages(ArrayRecord, frozen=True, kw_only=True):
     is_photographic: np.ndarray  # a scalar: False if `held_out` are procedural
 
 
+class SelectionImages(ArrayRecord, frozen=True, kw_only=True):
+    """Identifies the real images on which --max-drop selected, so that none is scored."""
+
+    hashes: np.ndarray  # uint64 [N]
+
+
 class RealClassMeans(ArrayRecord, frozen=True, kw_only=True):
     classes: np.ndarray
     means: np.ndarray
@@ -101,6 +107,7 @@ _FILE_NAMES: dict[type[ArrayRecord], str] = {
     NewestSnapshot: "newest.npz",
     Samples: "samples.npz",
     ProbeImages: "probes.npz",
+    SelectionImages: "selection.npz",
     RealClassMeans: "real_means.npz",
     Predictions: "answers.npz",
     RepresentationAnalysis: "insights.npz",
@@ -135,7 +142,7 @@ def write_arrays(job: JobDirectory, record: ArrayRecord, index: int = 0) -> None
 
 
 def delete_arrays(run: Run, record_type: type[ArrayRecord]) -> None:
-    (run.directory / _FILE_NAMES[record_type]).unlink()
+    (run.directory / _FILE_NAMES[record_type]).unlink(missing_ok=True)
 
 
 def encode_exported_samples(

@@ -1,4 +1,4 @@
-"""Writes the files that a user asks for, without ever replacing one that no export wrote."""
+"""Writes the files that a user asks for, by default replacing only what an export wrote."""
 
 import hashlib
 import os
@@ -12,12 +12,20 @@ from dafl_core.storage.run import ModelFile, is_run_directory
 from dafl_core.storage.store import RunStore
 
 _STORED_SUFFIXES = (".json", ".jsonl", ".npz")
+_RUN_SUBDIRECTORIES = ("snapshots", "layers")
 
 
 def resolve_output_paths(
-    store: RunStore, paths: Mapping[str, str | Path], input_paths: Iterable[Path]
+    store: RunStore,
+    paths: Mapping[str, str | Path],
+    input_paths: Iterable[Path],
+    *,
+    force: bool = False,
 ) -> dict[str, Path]:
-    """Validates every destination, by flag, so that either all or none of them are written."""
+    """Validates every destination, by flag, so that either all or none of them are written.
+
+    `force` allows replacing any file except a run's own files and its inputs.
+    """
     inputs = {path.resolve() for path in input_paths}
     flags_by_path: dict[Path, str] = {}
     for flag, text in paths.items():
@@ -31,7 +39,8 @@ def resolve_output_paths(
             raise DaflError(t"{flags_by_path[path]} and {flag} both name {path}. Give two files.")
         if path in inputs or _is_stored_file(path):
             raise DaflError(t"{flag}: {path} belongs to a run, or is its input. Give another path.")
-        if path.exists() and path.stat().st_size and not _is_unchanged_export(store, path):
+        has_content = path.exists() and path.stat().st_size
+        if has_content and not force and not _is_unchanged_export(store, path):
             raise DaflError(
                 t"{flag}: {path} exists and is not an earlier export, so it is not replaced. "
                 t"Give another path, or delete the file."
@@ -53,7 +62,8 @@ def write_output(store: RunStore, path: Path, content: bytes) -> None:
 
 def _is_stored_file(path: Path) -> bool:
     is_reserved_name = path.name in ModelFile or path.suffix in _STORED_SUFFIXES
-    return is_reserved_name and is_run_directory(path.parent)
+    is_nested = path.parent.name in _RUN_SUBDIRECTORIES
+    return is_reserved_name and is_run_directory(path.parents[is_nested])
 
 
 def _is_unchanged_export(store: RunStore, path: Path) -> bool:

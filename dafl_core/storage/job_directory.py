@@ -144,7 +144,8 @@ class JobDirectory:
         """Frees some space on exit, so that a status can be written after the disk has filled."""
         path = self.directory / "reserve"
         try:
-            path.write_bytes(bytes(_RESERVED_BYTES))
+            with suppress(OSError):  # the job's next write reports a full disk
+                path.write_bytes(bytes(_RESERVED_BYTES))
             yield
         finally:
             path.unlink(missing_ok=True)

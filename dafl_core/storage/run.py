@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from dafl_core.config.bundled import ASSETS_DIRECTORY, BUNDLED_TEACHERS
+from dafl_core.config.limits import MIN_CONCLUSIVE_IMAGE_COUNT
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError
@@ -35,6 +36,7 @@ from dafl_core.storage.schema import (
     RunSegment,
     State,
     Status,
+    TeacherInterface,
     WeightChange,
     decode_json,
     encode_json,
@@ -46,6 +48,7 @@ _NAME_FILE = "name.json"
 _METADATA_FILE = "card.json"
 _ESTIMATE_FILE = "forecast.json"
 _DEPLOYMENT_FILE = "deployment.json"
+_INTERFACE_FILE = "interface.json"
 _EVENTS_FILE = "events.jsonl"
 _WEIGHT_CHANGES_FILE = "weight_changes.jsonl"
 _EVALUATIONS_FILE = "evaluations.jsonl"
@@ -54,6 +57,7 @@ _EVALUATIONS_FILE = "evaluations.jsonl"
 class ModelFile(StrEnum):
     TEACHER_WEIGHTS = "teacher.safetensors"
     TEACHER_ONNX = "teacher.onnx"
+    ORIGINAL_ONNX = "original.onnx"  # the user's file, if the teacher is one
     STUDENT_WEIGHTS = "student.safetensors"
     STUDENT_ONNX = "student.onnx"
     STUDENT_PT2 = "student.pt2"
@@ -227,26 +231,47 @@ class Run(JobDirectory):
         return LossWeights(self.config.onehot, self.config.alpha, self.config.beta)
 
     def list_evaluations(self) -> list[Evaluation]:
-        """The run's own evaluation, then later ones. A repeated one replaces its predecessor."""
-        evaluations = self._read_json_lines(_EVALUATIONS_FILE, Evaluation)
-        if (metrics := self.status.final_metrics) and metrics.accuracy is not None:
-            estimate = self.estimate
-            own_evaluation = Evaluation(
-                accuracy=metrics.accuracy,
-                teacher_accuracy=estimate.teacher_accuracy or 0,
-                agreement=metrics.agreement or 0,
-                eval_name=estimate.eval_name or "",
-                eval_size=estimate.eval_size or 0,
-            )
-            evaluations.insert(0, own_evaluation)
-        return list({(item.eval_name, item.eval_size): item for item in evaluations}.values())
+        """The run's own evaluation, then the latest one of each other set of images."""
+        stored = self._read_json_lines(_EVALUATIONS_FILE, Evaluation)
+        own = [item for item in stored if item.is_own][-1:] or self._derive_own_evaluations()
+        # With other labels, the run's own images give another teacher accuracy.
+        own_keys = {(item.key, item.teacher_accuracy) for item in own}
+        added = {item.key: item for item in stored if not item.is_own}.values()
+        return own + [item for item in added if (item.key, item.teacher_accuracy) not in own_keys]
 
     def get_primary_evaluation(self) -> Evaluation | None:
-        """The one that headlines and tables show."""
-        return next(iter(self.list_evaluations()), None)
+        """The one that headlines and tables show: the first, with a conclusive one preferred."""
+        evaluations = self.list_evaluations()
+        return min(evaluations, key=lambda item: not self.is_conclusive(item), default=None)
+
+    def is_conclusive(self, evaluation: Evaluation) -> bool:
+        """False if the set has too few images, or too few of the classes, to judge a student."""
+        size, class_count = evaluation.eval_size, len(evaluation.recall_by_class)
+        is_narrow = 0 < class_count <= min(self.metadata.class_count, size) / 2
+        return size >= MIN_CONCLUSIVE_IMAGE_COUNT and not is_narrow
 
     def append_evaluation(self, evaluation: Evaluation) -> None:
         self._append_json_line(_EVALUATIONS_FILE, evaluation)
+
+    def remove_evaluation(self, key: str) -> None:
+        """The run's own evaluation stays, as it may have decided the run's state."""
+        stored = self._read_json_lines(_EVALUATIONS_FILE, Evaluation)
+        kept = [item for item in stored if item.is_own or item.key != key]
+        if len(kept) == len(stored):
+            keys = ", ".join(dict.fromkeys(item.key for item in stored if not item.is_own)) or "–"
+            raise DaflError(
+                t"--remove: run {self.id} has no added evaluation {key}. It has these: {keys}."
+            )
+        self.write_file(_EVALUATIONS_FILE, "".join(f"{encode_json(e)}\n" for e in kept).encode())
+
+    def read_interface(self) -> TeacherInterface | None:
+        has_file = self.has_file(_INTERFACE_FILE)
+        return self.read_json(_INTERFACE_FILE, TeacherInterface) if has_file else None
+
+    def write_interface(self, interface: TeacherInterface, original_file: bytes | None) -> None:
+        if original_file:
+            self.write_model_file(ModelFile.ORIGINAL_ONNX, original_file)
+        self.write_json(_INTERFACE_FILE, interface)
 
     @property
     def latency_setting(self) -> LatencySetting:
@@ -324,6 +349,21 @@ class Run(JobDirectory):
                     archive.extract(member, self.directory)
             # Last, so that a reader that sees the final state finds every file.
             self.write_file(STATUS_FILE, archive.read(members[STATUS_FILE]))
+
+    def _derive_own_evaluations(self) -> list[Evaluation]:
+        """A run of 0.2.0 or earlier stores its own scores only in its status."""
+        if (metrics := self.status.final_metrics) is None or metrics.accuracy is None:
+            return []
+        estimate = self.estimate
+        evaluation = Evaluation(
+            accuracy=metrics.accuracy,
+            teacher_accuracy=estimate.teacher_accuracy or 0,
+            agreement=metrics.agreement or 0,
+            eval_name=estimate.eval_name or "",
+            eval_size=estimate.eval_size or 0,
+            is_own=True,
+        )
+        return [evaluation]
 
     def _read_json_lines[Record](self, file_name: str, record_type: type[Record]) -> list[Record]:
         if not self.has_file(file_name):

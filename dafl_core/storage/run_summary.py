@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from dafl_core.errors import DaflError, Message
-from dafl_core.storage.run import Run
-from dafl_core.storage.schema import RunSegment
+from dafl_core.storage.run import ModelFile, Run
+from dafl_core.storage.schema import ClassRecall, RunSegment
 from dafl_core.storage.store import RunStore
 from dafl_core.storage.verdict import list_run_warnings
 
+_NON_CSV_FIELDS = ("folder", "recall_by_class")
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -60,6 +61,10 @@ class RunSummary:
     latency_ms: float | None
     teacher_latency_ms: float | None
     speedup: float | None
+    # Of the ONNX files that were timed.
+    student_bytes: int | None
+    teacher_bytes: int | None
+    recall_by_class: list[ClassRecall]  # from the same evaluation as `accuracy`
     warnings: list[Message]  # empty for a good student
 
 
@@ -114,6 +119,9 @@ def summarize_run(run: Run) -> RunSummary:
         latency_ms=estimate.student.latency_ms if estimate and estimate.speedup else None,
         teacher_latency_ms=estimate.teacher.latency_ms if estimate and estimate.speedup else None,
         speedup=estimate.speedup if estimate else None,
+        student_bytes=_get_file_bytes(run, "student") if estimate else None,
+        teacher_bytes=_get_file_bytes(run, "teacher") if estimate else None,
+        recall_by_class=evaluation.recall_by_class if evaluation else [],
         warnings=list_run_warnings(run),
     )
 
@@ -131,12 +139,20 @@ def summarize_store(store: RunStore) -> tuple[list[RunSummary], list[str]]:
 
 def encode_csv(summaries: Iterable[RunSummary]) -> bytes:
     """UTF-8 with a byte order mark, without which Excel misreads non-ASCII text."""
-    names = [field.name for field in fields(RunSummary) if field.name != "folder"]
+    names = [field.name for field in fields(RunSummary) if field.name not in _NON_CSV_FIELDS]
     writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(names)
     for summary in summaries:
         writer.writerow([_escape_formula(getattr(summary, name)) for name in names])
     return text.getvalue().encode("utf-8-sig")
+
+
+def _get_file_bytes(run: Run, model: str) -> int | None:
+    """Without a timed file, the size of the stored graph, if there is one."""
+    is_teacher = model == "teacher"
+    profile = run.estimate.teacher if is_teacher else run.estimate.student
+    path = run.get_model_path(ModelFile.TEACHER_ONNX if is_teacher else run.student_graph_file)
+    return profile.file_bytes or (path.stat().st_size if path.exists() else None)
 
 
 def _escape_formula(value: object) -> object:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, Self
 
@@ -110,10 +111,8 @@ class Progress(Struct, frozen=True, kw_only=True):
     fraction: float = 0.0
     losses: dict[str, float] = field(default_factory=dict)
     is_paused: bool = False
-
-    @property
-    def remaining_seconds(self) -> float | None:
-        return self.seconds * (1 - self.fraction) / self.fraction if self.fraction else None
+    is_selecting: bool = False  # the student is being chosen or pruned
+    remaining_seconds: float | None = None  # None while it cannot be known
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -159,6 +158,7 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
     bytes: int
     latency_ms: float | None = None  # see RunEstimate.latency_setting
     resolution: Resolution | None = None  # None: the input's
+    file_bytes: int | None = None  # of the ONNX file that was timed
 
 
 class LatencySetting(Struct, frozen=True):
@@ -193,6 +193,29 @@ class GraphVariant(Struct, frozen=True, kw_only=True):
     resolution: Resolution
 
 
+class TensorSpec(Struct, frozen=True, kw_only=True):
+    name: str
+    shape: tuple[int, ...]  # -1 for the batch axis
+    element_type: int = 1  # an onnx.TensorProto.DataType; float32
+
+
+class TeacherInterface(Struct, frozen=True, kw_only=True):
+    """Where a network's outputs enter the teacher's own ONNX file, or stand for its module's."""
+
+    scores: TensorSpec
+    activation: str | None  # gives `scores` from the logits
+    has_single_logit: bool  # `scores` has one value for each image, that of class 1
+    other_outputs: dict[str, TensorSpec]  # by position or key; only the teacher computes them
+
+
+class ClassRecall(Struct, frozen=True, kw_only=True):
+    name: str
+    count: int  # of images with this label
+    recall: float
+    teacher_recall: float
+    lost_count: int  # the images that only the teacher gets right
+
+
 class Candidate(Struct, frozen=True, kw_only=True):
     """The measurements of a variant. `accuracy` and `agreement` need labeled images."""
 
@@ -202,6 +225,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     accuracy: float | None = None
     agreement: float | None = None
     agreement_estimate: AgreementEstimate
+    recall_by_class: list[ClassRecall] = field(default_factory=list)
+    warnings: list[Message] = field(default_factory=list)
 
 
 class Deployment(Struct, frozen=True, kw_only=True):
@@ -213,6 +238,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     candidates: list[Candidate]
     teacher_layers: list[LayerTiming]
     student_layers: list[LayerTiming]
+    warnings: list[Message] = field(default_factory=list)  # about the teacher and the images
 
 
 class RunEstimate(Struct, frozen=True, kw_only=True):
@@ -228,24 +254,23 @@ class RunEstimate(Struct, frozen=True, kw_only=True):
     suggested_seconds: int | None  # set if the budget is too short for this teacher
     eval_name: str | None
     eval_size: int | None
-    # The online subset is the part of the evaluation set that is scored during training.
-    online_eval_size: int | None = field(name="live_eval_size")
+    # The live subset is the part of the evaluation set that is scored during training.
+    live_eval_size: int | None
     teacher_accuracy: float | None
-    online_teacher_accuracy: float | None = field(name="live_teacher_accuracy")
+    live_teacher_accuracy: float | None
     hardware: str = ""
     precision: str = "float32"  # of the student's ONNX file
     is_student_pending: bool = False  # until the search has chosen it, `student` is the teacher
+    is_student_teacher: bool = False  # it has the teacher's weights, at any resolution
+    recipe: dict[str, Any] | None = None  # the image source and every value that training used
     # Set once both latencies are measured in ONNX Runtime. Those of format 1 are torch's.
     latency_setting: LatencySetting | None = None
     min_useful_steps: int = MIN_USEFUL_STEPS
     initial_accuracy: float | None = None  # of the student at step 0, on the online subset
     budget_seconds: float | None = None  # None for a budget in steps, and in format 1
-    warnings: list[Message] = field(
-        default_factory=list
-    )  # doubts about the teacher and the datasets
-    notes: list[Message] = field(
-        default_factory=list
-    )  # what was assumed or ignored when the teacher was loaded
+    warnings: list[Message] = field(default_factory=list)  # about the teacher and the datasets
+    student_warnings: list[Message] = field(default_factory=list)  # known before training
+    notes: list[Message] = field(default_factory=list)  # what was assumed or ignored
 
     @property
     def speedup(self) -> float | None:
@@ -253,15 +278,17 @@ class RunEstimate(Struct, frozen=True, kw_only=True):
         teacher, student = self.teacher.latency_ms, self.student.latency_ms
         return teacher / student if self.latency_setting and teacher and student else None
 
-    def with_latencies(
-        self, setting: LatencySetting, teacher_ms: float, student_ms: float
+    def with_measurements(
+        self, setting: LatencySetting, files: Sequence[bytes], latencies: Sequence[float]
     ) -> RunEstimate:
-        return copy.replace(
-            self,
-            latency_setting=setting,
-            teacher=copy.replace(self.teacher, latency_ms=teacher_ms),
-            student=copy.replace(self.student, latency_ms=student_ms),
+        """`files` and `latencies` are the teacher's and the student's."""
+        teacher, student = (
+            copy.replace(profile, latency_ms=latency, file_bytes=len(file))
+            for profile, file, latency in zip(
+                (self.teacher, self.student), files, latencies, strict=True
+            )
         )
+        return copy.replace(self, latency_setting=setting, teacher=teacher, student=student)
 
 
 class FinalMetrics(Struct, frozen=True, kw_only=True):
@@ -285,6 +312,14 @@ class Evaluation(Struct, frozen=True, kw_only=True):
     eval_name: str
     eval_size: int
     warnings: list[Message] = field(default_factory=list)
+    recall_by_class: list[ClassRecall] = field(default_factory=list)  # of classes with an image
+    eval_id: str = ""  # a hash of the images, in any order; empty in a run of 0.2.0
+    is_own: bool = False  # made by the run itself, from --eval
+
+    @property
+    def key(self) -> str:
+        """Identifies the images."""
+        return self.eval_id or f"{self.eval_name}:{self.eval_size}"
 
 
 class RunSegment(Struct, frozen=True, kw_only=True):

@@ -45,11 +45,16 @@ class TrainingBudget:
         start_fraction = self._training_start_fraction
         return (self.get_fraction(step) - start_fraction) / (1 - start_fraction)
 
-    def is_warmup_over(self, update_count: int, warmup_fraction: float) -> bool:
-        """`update_count` is the number of generator updates before the first step."""
+    def get_warmup_fraction(self, update_count: int, warmup_fraction: float) -> float:
+        """The completed fraction of a warmup that takes `warmup_fraction` of the budget.
+
+        `update_count` is the number of generator updates so far.
+        """
         if self.max_seconds:
-            return self.get_fraction(0) >= warmup_fraction
-        return update_count >= (self.max_steps or 0) * warmup_fraction / (1 - warmup_fraction)
+            return min(self.get_fraction(0) / warmup_fraction, 1.0)
+        # Without training steps, the budget counts the updates themselves.
+        updates_per_step = warmup_fraction / (1 - warmup_fraction) if warmup_fraction < 1 else 1
+        return min(update_count / ((self.max_steps or 1) * updates_per_step), 1.0)
 
     def is_exhausted(self, step: int) -> bool:
         """Call once per step. True if over half of a step like the last would exceed the budget."""

@@ -1,6 +1,7 @@
 """Prunes a large teacher on the source's images, once the source has learned some."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -20,7 +21,10 @@ _IMAGES_PER_STEP = 4
 
 
 class StudentSelector(Protocol):
-    def create_student(self, source: ImageSource[Any], budget: TrainingBudget) -> Classifier: ...
+    def create_student(
+        self, source: ImageSource[Any], budget: TrainingBudget, should_stop: Callable[[], bool]
+    ) -> Classifier | None:
+        """None if it was stopped before it had a student."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +33,10 @@ class StudentCalibration:
     allocates_widths: bool
     teacher_flops: int
 
-    def create_student(self, source: ImageSource[Any], budget: TrainingBudget) -> Classifier:
+    def create_student(
+        self, source: ImageSource[Any], budget: TrainingBudget, should_stop: Callable[[], bool]
+    ) -> Classifier:
+        """It ignores `should_stop`, as a stopped run would keep a far worse student."""
         images = sample_calibration_images(source, budget, self.teacher_flops)
         return self.plan.create_calibrated_student(images, allocates_widths=self.allocates_widths)
 

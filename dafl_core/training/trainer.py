@@ -75,8 +75,12 @@ class DistillationTrainer:
         budget: TrainingBudget,
         init: StudentInit,
         calibration: StudentSelector | None = None,
+        trains_student: bool = True,
     ) -> None:
-        """With `calibration`, `train` replaces `student` before the first step."""
+        """With `calibration`, `train` replaces `student` before the first step.
+
+        Without `trains_student`, the whole budget generates images.
+        """
         self.teacher, self.source = teacher, source
         self.config, self.device_config, self.budget = config, device_config, budget
         self.init = init
@@ -84,9 +88,14 @@ class DistillationTrainer:
         self.step = 0  # completed student updates
         self.optimizers: list[Optimizer] = []
         self._calibration = calibration
+        self._warmup_fraction = source.warmup_fraction if trains_student else 1.0
+        self._step_seconds = 0.0  # as measured before training
+        self._first_step_end_seconds = 0.0
         self._is_finetuning = init != "scratch" and config.learning_rate_decay
         is_large = is_large_model(teacher)
-        self._is_large_finetuning = self._is_finetuning and is_large
+        self._is_large_finetuning = (
+            self._is_finetuning and is_large and not source.context.is_from_scratch
+        )
         self._report_interval = _LARGE_MODEL_REPORT_SECONDS if is_large else _REPORT_SECONDS
         self._set_student(student)
 
@@ -98,6 +107,14 @@ class DistillationTrainer:
     @property
     def feature_hook_point(self) -> HookPoint:
         return self.source.context.feature_hook_point
+
+    def describe_recipe(self) -> dict[str, Any]:
+        """The image source, the optimizer, and the values of their configs."""
+        names = {
+            "image_source": type(self.source).__name__,
+            "optimizer": "eigenbasis" if self._is_large_finetuning else "standard",
+        }
+        return {**names, **vars(self.source.config), **vars(self.config)}
 
     def set_generator_loss_weights(self, weights: GeneratorLossWeights) -> None:
         """Applies from the next generator update; batches already prefetched are unaffected."""
@@ -155,16 +172,19 @@ class DistillationTrainer:
         It also yields as soon as `should_report(steps since the last report)` is true. A warmup
         of the generator and the student's calibration come first, and are reported as step 0.
         """
-        if self.source.warmup_fraction:
+        if self._warmup_fraction:
             yield from self._warm_up_generator(should_stop, should_report)
         if self._calibration:
+            yield copy.replace(self._create_progress({}), is_selecting=True)
             with self.budget.run_timer():
-                self._set_student(self._calibration.create_student(self.source, self.budget))
+                student = self._calibration.create_student(self.source, self.budget, should_stop)
+                self._set_student(student or copy.deepcopy(self.student))
             self._calibration = None
             yield self._create_progress({})
         if self.step == 0 and is_same_model(self._target, self.student):
             # There is no error to correct, as when int8 and resizing give the speed-up.
-            yield copy.replace(self._create_progress({}), fraction=1.0)
+            if not should_stop():
+                yield copy.replace(self._create_progress({}), fraction=1.0, remaining_seconds=0)
             return
         self.budget.start_training_phase()
         with BatchPrefetcher(
@@ -205,7 +225,8 @@ class DistillationTrainer:
             interval_seconds = measure_step(0)
             if interval > 1:
                 interval_seconds += (interval - 1) * measure_step(1)
-        return interval_seconds / interval * batch_size / timed_batch_size
+        self._step_seconds = interval_seconds / interval * batch_size / timed_batch_size
+        return self._step_seconds
 
     def _set_student(self, student: Classifier) -> None:
         self.student, self.optimizers = student, []
@@ -224,7 +245,7 @@ class DistillationTrainer:
             student.parameters(), enabled=self._feature_loss.is_stateless
         )
         # Inherited BatchNorm layers keep the statistics of the real data.
-        modules = student.modules() if self.init == "scratch" else ()
+        modules = student.modules() if self.source.context.is_from_scratch else ()
         self._trainable_batch_norms = [layer for layer in modules if isinstance(layer, _BatchNorm)]
         if not self._is_large_finetuning:
             self._create_optimizers()
@@ -281,30 +302,54 @@ class DistillationTrainer:
             self.optimizers, decay=config.learning_rate_decay, is_finetuning=is_finetuning
         )
 
-    def _create_progress(self, losses: dict[str, float]) -> Progress:
-        fraction = self.budget.get_fraction(self.step)
+    def _create_progress(
+        self, losses: dict[str, float], warmup_progress: float = 1, warmup_seconds_left: float = 0
+    ) -> Progress:
+        """`warmup_progress` is the completed fraction of the warmup."""
+        budget, step, warmup_fraction = self.budget, self.step, self._warmup_fraction
+        fraction, seconds = budget.get_fraction(step), budget.seconds
+        remaining_seconds: float | None = None
+        if budget.max_seconds:
+            remaining_seconds = max(0.0, budget.max_seconds - seconds)
+        else:
+            fraction = (
+                1 - (1 - warmup_fraction) * (1 - fraction) - warmup_fraction * (1 - warmup_progress)
+            )
+            # The first step also builds the optimizers, so the measured step stands in for it.
+            if step <= 1:
+                self._first_step_end_seconds = seconds
+            step_seconds = (seconds - self._first_step_end_seconds + self._step_seconds) / max(
+                step, 1
+            )
+            step_count = (budget.max_steps or 0) - step if warmup_fraction < 1 else 0
+            # Nothing predicts how long choosing the student takes.
+            if not self.is_student_provisional:
+                remaining_seconds = warmup_seconds_left + step_count * step_seconds
         return Progress(
-            step=self.step, seconds=self.budget.seconds, fraction=fraction, losses=losses
+            step=step,
+            seconds=seconds,
+            fraction=max(0.0, fraction),
+            losses=losses,
+            remaining_seconds=remaining_seconds,
         )
 
     def _warm_up_generator(
         self, should_stop: Callable[[], bool], should_report: Callable[[int], bool]
     ) -> Iterator[Progress]:
-        report_seconds, interval = 0.0, self.update_interval
+        report_seconds, interval, start_seconds = 0.0, self.update_interval, self.budget.seconds
         for update_count in itertools.count(1):
             with self.budget.run_timer():
                 terms = self.source.update_generator()
-            is_done = (
-                self.budget.is_warmup_over(update_count, self.source.warmup_fraction)
-                or should_stop()
-            )
+            fraction = self.budget.get_warmup_fraction(update_count, self._warmup_fraction)
+            is_done = fraction == 1 or should_stop()
             # One update is one step of a paused run.
             if is_done or self.budget.seconds >= report_seconds or should_report(interval):
                 with self.budget.run_timer():
                     losses = {name: float(term) for name, term in terms.items()}
                 self._check_finite(losses, None)
                 report_seconds = self.budget.seconds + self._report_interval
-                yield self._create_progress(losses)
+                seconds = (self.budget.seconds - start_seconds) * (1 / fraction - 1)
+                yield self._create_progress(losses, fraction, seconds)
             if is_done:
                 return
 

@@ -5,15 +5,19 @@ from collections.abc import Callable
 from functools import cache
 
 import numpy as np
-import torch
 
-from dafl_core.compression.student_factory import create_student, is_half, plan_student
+from dafl_core.compression.student_factory import (
+    create_student,
+    is_half,
+    is_width_ratio,
+    plan_student,
+)
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.config.recipes import GuidedSourceConfig
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.device import create_device_config, select_cpu_batch_size
+from dafl_core.models.device import create_device_config, seed_generators, select_cpu_batch_size
 from dafl_core.models.hooks import find_feature_layer, list_batch_norm_inputs
 from dafl_core.models.profiling import count_flops, has_small_input, is_large_model
 from dafl_core.models.resolution import select_crop_shape
@@ -38,6 +42,7 @@ def create_trainer(
     images: np.ndarray | None = None,
     labels: np.ndarray | None = None,
     resumed_student: Classifier | None = None,
+    is_resumed_from_scratch: bool = False,
     create_search: Callable[[], StudentSelector] | None = None,
 ) -> DistillationTrainer:
     """Seeds torch and runs on the teacher's device. Probing and pruning count toward the budget."""
@@ -60,7 +65,7 @@ def create_trainer(
         batch_count = 2 if teacher_flops < _TWO_BATCH_PROBE_FLOPS else 1
         return probe_priors(teacher, batch_count * select_cpu_batch_size(teacher_flops))
 
-    torch.manual_seed(config.seed)
+    seed_generators(config.seed, teacher.device)
     with budget.run_timer():
         # The student precedes the source, so its weights are the same for every recipe.
         init: StudentInit = "continued"
@@ -73,6 +78,9 @@ def create_trainer(
             plan = plan_student(teacher, metadata, config.student)
             student, inherited = create_student(teacher, metadata, config, plan)
             init = "inherit" if inherited else "scratch"
+        # A student that cannot inherit, or that once began with random weights, is from scratch.
+        is_from_scratch = init == "scratch" or is_resumed_from_scratch
+        recipe = config.resolve_recipe("scratch" if is_from_scratch else "inherit")
         if plan and init == "inherit" and is_large and recipe.trainer.reconstruct_weights:
             calibration = StudentCalibration(
                 plan=plan,
@@ -102,7 +110,7 @@ def create_trainer(
             initial_loss_weights=config.generator_loss_weights,
             get_priors=get_priors,
             has_batch_norm=has_batch_norm,
-            is_from_scratch=init == "scratch",
+            is_from_scratch=is_from_scratch,
             frame_shape=select_crop_shape(teacher, student) if uses_frames else None,
             images=images,
             labels=labels,
@@ -118,4 +126,20 @@ def create_trainer(
             budget=budget,
             init=init,
             calibration=calibration,
+            trains_student=not config.keeps_teacher,
         )
+
+
+def list_unused_components(
+    trainer: DistillationTrainer, metadata: ModelMetadata, config: RunConfig
+) -> set[str]:
+    """The values of --without that would not change this run."""
+    context = trainer.source.context
+    is_refitted = trainer.init == "inherit" and not config.searches_student
+    is_used = {
+        "statistics": context.has_batch_norm,
+        "mixing": not context.frame_shape,
+        "probe": not context.frame_shape,
+        "refit": is_refitted and is_width_ratio(config.student, metadata),
+    }
+    return {name for name, value in is_used.items() if not value}

@@ -1,0 +1,134 @@
+"""`export_run`: writes a run's files, and measures any that the run itself has not."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from copy import replace
+from pathlib import Path
+
+from dafl_core.errors import DaflError, Message
+from dafl_core.evaluation.evaluator import create_evaluation, predict_labels, run_teacher
+from dafl_core.evaluation.onnx_inference import create_onnx_predictor
+from dafl_core.jobs.evaluation_job import open_own_dataset
+from dafl_core.jobs.export_formats import FILE_CREATORS, ExportOptions, FileContent
+from dafl_core.jobs.graph_variants import VariantBuilder
+from dafl_core.storage import file_warnings, verdict
+from dafl_core.storage.export_result import ExportedFile, ExportResult
+from dafl_core.storage.exports import resolve_output_paths, write_output
+from dafl_core.storage.run import Run
+from dafl_core.storage.schema import GraphVariant, State
+from dafl_core.storage.store import RunStore
+
+
+def export_run(
+    store: RunStore,
+    run: Run,
+    destinations: Mapping[str, str | Path],
+    options: ExportOptions,
+    *,
+    force: bool = False,
+) -> ExportResult:
+    """`destinations` are by key of FILE_CREATORS. No file is written unless all can be created."""
+    if not destinations:
+        raise DaflError("Name a file to write with --onnx, --torch, --safetensors or --samples.")
+    changes_onnx = options.precision or options.runtime or options.resolution is not None
+    if changes_onnx and "onnx" not in destinations:
+        raise DaflError(
+            "--precision, --resolution and --runtime apply to the file of --onnx. Name one."
+        )
+    if options.interface and not destinations.keys() & {"onnx", "torch"}:
+        raise DaflError("--interface applies to the file of --onnx or --torch. Name one.")
+    flags = {f"--{name}": path for name, path in destinations.items()}
+    paths = resolve_output_paths(store, flags, run.config.get_paths().values(), force=force)
+    contents = {name: FILE_CREATORS[name](run, options) for name in destinations}
+
+    result = _describe_stored_model(run, options.model)
+    if onnx_file := contents.get("onnx"):
+        result = _measure_onnx_file(store, run, options, onnx_file) or result
+    files, warnings = [], [*result.warnings]
+    for name, item in contents.items():
+        write_output(store, path := paths[f"--{name}"], item.content)
+        warnings += item.warnings
+        files.append(
+            ExportedFile(
+                format=name,
+                path=str(path),
+                bytes=len(item.content),
+                interface=item.interface,
+                input=item.contract.input if item.contract else None,
+                output=item.contract.output if item.contract else None,
+            )
+        )
+    return replace(result, files=files, warnings=list(dict.fromkeys(warnings)))
+
+
+def _describe_stored_model(run: Run, model: str) -> ExportResult:
+    result = ExportResult(run=run.id, model=model, runtime=run.config.runtime)
+    if not run.has_started:
+        return result
+    variant, status = run.get_stored_variant(model), run.status
+    result = replace(result, precision=variant.precision, resolution=max(variant.resolution))
+    if model == "teacher":
+        return replace(result, warnings=verdict.list_teacher_warnings(run, run.list_evaluations()))
+    warnings = verdict.list_run_warnings(run)
+    if status.state == State.FAILED:
+        warnings.append(status.message)
+    if evaluation := run.get_primary_evaluation():
+        result = result.with_evaluation(evaluation)
+    if status.final_metrics and status.final_metrics.agreement_estimate:
+        result = result.with_estimate(status.final_metrics.agreement_estimate)
+    return replace(result, speedup=run.estimate.speedup, warnings=warnings)
+
+
+def _measure_onnx_file(
+    store: RunStore, run: Run, options: ExportOptions, file: FileContent
+) -> ExportResult | None:
+    """On the run's own labeled images, or else by the estimate. None for a stored model's file."""
+    builder, runtime = VariantBuilder(run), options.runtime or run.config.runtime
+    variant = builder.get_variant(options.model, options.precision, options.resolution)
+    is_requantized = variant.precision == "int8" and runtime != run.config.runtime
+    if variant in (builder.teacher, builder.student) and not is_requantized:
+        return replace(_describe_stored_model(run, options.model), runtime=runtime)
+
+    result = ExportResult(
+        run=run.id,
+        model=options.model,
+        precision=variant.precision,
+        resolution=max(variant.resolution),
+        runtime=runtime,
+    )
+    result = _score_graph(store, run, variant, file.graph, result)
+    warnings = verdict.list_teacher_warnings(run, run.list_evaluations()) + result.warnings
+    # Latency in ONNX Runtime says little about a file that is meant for another runtime.
+    if runtime == "onnxruntime" and not builder.is_teacher(variant):
+        teacher_file = builder.build_file(builder.teacher, file.interface)
+        teacher_ms, latency_ms = builder.measure_latencies([teacher_file, file.content])
+        result = replace(result, speedup=teacher_ms / latency_ms)
+    return replace(result, warnings=warnings + file_warnings.list_speed_warnings(result.speedup))
+
+
+def _score_graph(
+    store: RunStore, run: Run, variant: GraphVariant, graph: bytes, result: ExportResult
+) -> ExportResult:
+    builder, warnings = VariantBuilder(run), []
+    max_drop = run.config.max_drop if variant.model == "student" else None
+    if dataset := open_own_dataset(store, run):
+        teacher = run_teacher(create_onnx_predictor(builder.build_graph(builder.teacher)), dataset)
+        (predictions,) = predict_labels([create_onnx_predictor(graph)], dataset)
+        evaluation = create_evaluation(predictions, teacher)
+        result = result.with_evaluation(evaluation)
+        warnings = file_warnings.list_accuracy_warnings(evaluation, file_warnings.VARIANT_ADVICE)
+        if max_drop is not None:
+            warnings += file_warnings.list_exceeded_drops(evaluation, max_drop)
+        if run.is_conclusive(evaluation):
+            return replace(result, warnings=warnings)
+    with suppress(DaflError):  # a run of the user's own code may have no generated images
+        estimate = builder.estimate_agreement(variant, graph)
+        if max_drop is None:
+            warnings += file_warnings.list_estimate_warnings(estimate)
+        else:
+            warnings += file_warnings.list_estimated_excess(estimate, max_drop)
+        return replace(result.with_estimate(estimate), warnings=warnings)
+    unknown = Message(
+        "This file's accuracy is unknown. Measure it with `dafl deploy RUN --data PATH`."
+    )
+    return replace(result, warnings=[*warnings, unknown])
