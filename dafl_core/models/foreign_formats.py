@@ -5,7 +5,12 @@ from pathlib import Path
 
 from dafl_core.errors import DaflError
 
-_KERAS_COMMAND = "keras.saving.load_model({path!r}).export('model.onnx', format='onnx')"
+# Keras exports only a model that has been called.
+_KERAS_EXPORT_COMMAND = (
+    "model(keras.ops.zeros([size or 1 for size in model.input_shape])); "
+    "model.export('model.onnx', format='onnx')"
+)
+_KERAS_COMMAND = "model = keras.saving.load_model({path!r}); " + _KERAS_EXPORT_COMMAND
 _TF2ONNX_COMMAND = "python -m tf2onnx.convert {arguments} --output model.onnx"
 # By the suffix of a file or a directory: formats whose remedy is to export the original model.
 _FORMATS_BY_SUFFIX = {
@@ -32,7 +37,7 @@ def reject_foreign_file(path: Path, header: bytes, member_names: list[str]) -> N
     name, suffix = path.name, path.suffix.lower()
     base_names = {Path(member).name for member in member_names}
     if header.startswith(b"\x89HDF") and name.lower().endswith(".weights.h5"):
-        command = f"model.load_weights({name!r}); model.export('model.onnx', format='onnx')"
+        command = f"model.load_weights({name!r}); {_KERAS_EXPORT_COMMAND}"
         raise _create_conversion_error(name, "Keras", command)
     if header.startswith(b"\x89HDF") or "model.weights.h5" in base_names:
         raise _create_conversion_error(name, "Keras", _KERAS_COMMAND.format(path=name))

@@ -15,9 +15,8 @@ from PIL import Image
 
 from dafl_core.config import limits
 from dafl_core.config.metadata import ModelMetadata, Resolution
-from dafl_core.config.run_config import OPTIONS
 from dafl_core.data.preprocessing import preprocess_for_teacher
-from dafl_core.models.teacher_metadata import MetadataDefaults
+from dafl_core.models.teacher_metadata import INTERPOLATIONS, MetadataDefaults
 
 type ImageProcessor = Callable[[Image.Image], np.ndarray]  # returns the network's input, [C, H, W]
 type _ArrayProcessor = Callable[[np.ndarray], np.ndarray]  # uint8 [H, W, C] to [C, H, W]
@@ -148,8 +147,7 @@ def _estimate_resized_size(
 
 def _iterate_candidates(estimated_size: tuple[int, ...]) -> Iterator[MetadataDefaults]:
     """The likeliest first: a stretch, the estimated size, and then sizes that differ by 1."""
-    interpolations = OPTIONS["interpolation"].choices
-    for interpolation in interpolations:
+    for interpolation in INTERPOLATIONS:
         yield {"resize": None, "crop": "none", "interpolation": interpolation}
     height, width = estimated_size
     offsets = (0, -1, 1)
@@ -162,7 +160,7 @@ def _iterate_candidates(estimated_size: tuple[int, ...]) -> Iterator[MetadataDef
         )
     )
     for resize, resize_rounding, crop_rounding, interpolation in product(
-        resizes, _ROUNDING_MODES, reversed(_ROUNDING_MODES), interpolations
+        resizes, _ROUNDING_MODES, reversed(_ROUNDING_MODES), INTERPOLATIONS
     ):
         if len(resize) == 1 or resize_rounding == "floor":
             yield {

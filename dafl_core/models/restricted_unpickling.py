@@ -100,8 +100,22 @@ def load_legacy_checkpoint(path: Path) -> object:
     return checkpoint
 
 
+_load_call = pickle._Unpickler.dispatch[pickle.REDUCE[0]]
+
+
+def _load_call_without_keywords(unpickler: Any) -> None:
+    unpickler.stack.pop()
+    _load_call(unpickler)
+
+
 class _RestrictedUnpickler(pickle._Unpickler):
     """Extends the Python implementation: the C one requires a real class to create an object."""
+
+    # An object is created by calling its class, which is a Placeholder.
+    dispatch = pickle._Unpickler.dispatch | {
+        pickle.NEWOBJ[0]: _load_call,
+        pickle.NEWOBJ_EX[0]: _load_call_without_keywords,
+    }
 
     def __init__(
         self,
@@ -111,15 +125,6 @@ class _RestrictedUnpickler(pickle._Unpickler):
     ) -> None:
         super().__init__(file, encoding="utf-8", errors="replace")  # for Python 2's strings
         self._storages, self._create_storage = storages, create_storage
-
-    def load_new_object_with_keywords(self) -> None:
-        self.stack.pop()
-        self.load_reduce()
-
-    dispatch = pickle._Unpickler.dispatch | {
-        pickle.NEWOBJ[0]: pickle._Unpickler.dispatch[pickle.REDUCE[0]],
-        pickle.NEWOBJ_EX[0]: load_new_object_with_keywords,
-    }
 
     def find_class(self, module: str, name: str) -> Any:
         """Returns no shared mutable object, because a pickle could modify it process-wide."""

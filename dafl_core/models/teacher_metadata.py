@@ -14,6 +14,7 @@ from dafl_core.errors import DaflError
 # ModelMetadata fields that a model's files supply, by name. Any may be absent.
 type MetadataDefaults = dict[str, Any]
 
+INTERPOLATIONS = OPTIONS["interpolation"].choices or ()
 _REQUIRED_FIELDS = ("input_shape", "mean", "std")
 _OPTIONAL_FIELDS = ("resize", "crop", "interpolation", "channel_order", "pixel_range")
 
@@ -79,7 +80,7 @@ def _check_file_values(values: MetadataDefaults) -> None:
         "std": lambda std: all(0 < value < math.inf for value in std),
         "resize": lambda size: len(size) <= 2 and all(0 < side <= 4 * max_side for side in size),
         "pixel_range": lambda value: value in (1, 255),
-        "interpolation": lambda name: name in OPTIONS["interpolation"].choices,
+        "interpolation": lambda name: name in INTERPOLATIONS,
     }
     for name, is_valid in predicates.items():
         if (value := values.get(name)) is not None and not is_valid(value):
