@@ -18,7 +18,7 @@ _BROADCASTING_OPERATORS = ("Add", "Div", "Mul", "Pow", "PRelu", "Sub")
 
 
 def get_opset(model: onnx.ModelProto) -> int:
-    return max(item.version for item in model.opset_import if item.domain in DEFAULT_DOMAINS)
+    return max(int(item.version) for item in model.opset_import if item.domain in DEFAULT_DOMAINS)
 
 
 def upgrade_legacy_operators(model: onnx.ModelProto) -> onnx.ModelProto:

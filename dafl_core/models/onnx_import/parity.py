@@ -16,6 +16,7 @@ _IMAGE_COUNT = 2
 _NOISE_GRID_SIZES = (1, 3, 7, 23)
 # Relative to a tensor's largest value. The module computes a float16 graph in float32.
 _TOLERANCE, _FLOAT16_TOLERANCE = 1e-3, 3e-2
+_ABSOLUTE_TOLERANCE = 1e-6  # ONNX Runtime's Sigmoid is an approximation, inexact near 0
 _SCORE_LAYER_OPERATORS = ("Conv", "Gemm", "MatMul")
 
 
@@ -30,12 +31,13 @@ def check_parity(teacher: OnnxTeacher, metadata: ModelMetadata) -> None:
         actual_tensors = teacher.network.compute_tensors(torch.from_numpy(inputs), names)
         initializer_types = {tensor.data_type for tensor in teacher.model.graph.initializer}
         is_float16 = onnx.TensorProto.FLOAT16 in initializer_types
+        tolerance = _FLOAT16_TOLERANCE if is_float16 else _TOLERANCE
         for name, actual, expected in zip(names, actual_tensors, expected_tensors, strict=True):
             actual = actual.float().reshape(expected.shape)
             # Equal infinities, such as the logarithm of a probability of 0, do not differ.
             difference = float((actual - expected).where(actual != expected, 0).abs().max())
             magnitude = float(expected.nan_to_num(0, 0, 0).abs().max())
-            limit = magnitude * (_FLOAT16_TOLERANCE if is_float16 else _TOLERANCE)
+            limit = max(magnitude * tolerance, _ABSOLUTE_TOLERANCE)
             if not difference <= limit:  # also true for NaN
                 raise DaflError(
                     t"--teacher: after conversion, the tensor {name} of {file_name} differs from "

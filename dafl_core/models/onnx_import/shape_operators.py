@@ -18,26 +18,22 @@ _PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate",
 
 
 def _convert_reshape(node: NodeContext) -> nn.Module:
-    """Leaves sizes free where it can: pruning changes the channel count, and an image its size."""
+    """Reads the unchanged axes' sizes from the input, because pruning or the image changes them."""
     node.ignore_attributes("axis", "axes")  # of Flatten, Squeeze and Unsqueeze
     source, target = node.input_shape, node.output_shape
     if source == target:
         return nn.Identity()
     node.has_extra_batch_axis = not all(map(has_unit_leading_axis, (source, target)))
     sizes = list(target if node.has_extra_batch_axis else target[1:])
-    non_unit_axes = [axis for axis, size in enumerate(sizes) if size > 1]
-    # The input's axes of a size above 1, counted from the last.
-    source_axes = [axis for axis in range(-len(source), 0) if source[axis] > 1]
-    leading_axes = dict(zip(non_unit_axes[:-1], source_axes, strict=False))
-    if non_unit_axes and all(sizes[new] == source[old] for new, old in leading_axes.items()):
-        # Only unit axes change, or trailing axes are merged.
-        sizes[non_unit_axes[-1]] = -1
-        return Operation(partial(_reshape_like_input, sizes=sizes, source_axes=leading_axes))
-    if non_unit_axes and source[-1] == target[-1] > 1:
-        sizes[-1] = -1
-    elif non_unit_axes and source[:2] == target[:2] and not node.has_extra_batch_axis:
-        sizes[0] = -1
-    return Operation(lambda inputs: inputs.reshape(inputs.shape[0], *sizes))
+    old_axes = [axis for axis in range(-len(source), 0) if source[axis] > 1]
+    new_axes = [axis for axis, size in enumerate(sizes) if size > 1]
+    source_axes = {}
+    for end in (0, -1):
+        while len(new_axes) > 1 and sizes[new_axes[end]] == source[old_axes[end]]:
+            source_axes[new_axes.pop(end)] = old_axes.pop(end)
+    if len(new_axes) == 1:
+        sizes[new_axes[0]] = -1
+    return Operation(partial(_reshape_like_input, sizes=sizes, source_axes=source_axes))
 
 
 def _reshape_like_input(inputs: Tensor, sizes: list[int], source_axes: dict[int, int]) -> Tensor:
@@ -55,7 +51,7 @@ def _convert_block_rearrangement(node: NodeContext) -> nn.Module:
     size, mode = node.get_attribute("blocksize"), node.check_attribute("mode", "DCR", "CRD")
 
     def move_to_depth(inputs: Tensor) -> Tensor:
-        blocks = inputs.unflatten(3, (-1, size)).unflatten(2, (-1, size))
+        blocks: Tensor = inputs.unflatten(3, (-1, size)).unflatten(2, (-1, size))
         order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
         return blocks.permute(order).flatten(1, 3)
 

@@ -1,8 +1,8 @@
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 
+from dafl_core.models.classifier import Classifier
 from dafl_core.models.onnx_import.loading import create_onnx_network, load_onnx_network
 from tests.helpers.onnx_import import (
     create_weight,
@@ -10,6 +10,7 @@ from tests.helpers.onnx_import import (
     run_onnx_runtime,
     save_graph,
 )
+from tests.helpers.pruning import prune_channels
 
 TRANSFORMATIONS = (
     "half_pixel",
@@ -81,11 +82,19 @@ def save_fully_convolutional_graph(directory):
         b = Conv<strides=[2,2], auto_pad="SAME_UPPER">(a, w1)
         c = MaxPool<kernel_shape=[3,3], strides=[2,2], auto_pad="SAME_LOWER">(b)
         d = Slice(c, starts, ends, axes)
-        e = Reshape(d, target)
+        size = Shape<start=2>(d)
+        grouped_shape = Concat<axis=0>(groups, size)
+        grouped = Reshape(d, grouped_shape)
+        shuffled = Transpose<perm=[0,2,1,3,4]>(grouped)
+        shape = Shape(d)
+        merged = Reshape(shuffled, shape)
+        pooled = MaxPool<kernel_shape=[2,2]>(merged)
+        e = Reshape(pooled, target)
         f = ReduceMean<axes=[2], keepdims=0>(e)
         y = MatMul(f, w2)""",
         DYNAMIC_SIGNATURE,
-        13,
+        17,
+        groups=[0, 2, 4],
         scales=np.float32([1, 1, 1.5, 1.5]),
         starts=[1],
         ends=[2**63 - 1],
@@ -105,20 +114,29 @@ def test_stored_fully_convolutional_graph_runs_at_other_sizes(tmp_path):
         assert_matches_onnx_runtime(network, path, create_images(3, *size))
 
 
-def test_fully_convolutional_graph_is_exported_with_a_dynamic_size(tmp_path):
-    path = save_fully_convolutional_graph(tmp_path)
-    program = torch.onnx.export(
-        load_onnx_network(path, (3, 14, 14)).network,
-        (create_images(3, 14, 14),),
-        input_names=["x"],
-        dynamic_shapes=(dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC),),
-        opset_version=18,
-        verbose=False,
+def test_resampled_graph_can_be_pruned_and_exported_again(tmp_path):
+    path = save_graph(
+        tmp_path,
+        """a = SpaceToDepth<blocksize=2>(x)
+        b = DepthToSpace<blocksize=2, mode="CRD">(a)
+        c = Conv(b, w1)
+        d = Resize<mode="cubic", antialias=1>(c, , scales)
+        e = Resize(d, , scales)
+        f = GlobalMaxPool(e)
+        g = Flatten(f)
+        y = MatMul(g, w2)""",
+        scales=np.float32([1, 1, 0.7, 1.5]),
+        w1=create_weight(16, 3, 3, 3),
+        w2=create_weight(16, 4),
     )
-    images = create_images(3, 16, 27)
-    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
-    (actual,) = session.run(None, {"x": images.numpy()})
-    np.testing.assert_allclose(actual, run_onnx_runtime(path, images), atol=1e-4, rtol=1e-4)
+    teacher = Classifier(load_checked_network(path).network, (3, 8, 8), (0.5,), (0.25,))
+    network = prune_channels(teacher, 0.5).network.eval()
+    assert network.matmul_0.in_features == 8
+    images = create_images(3, 8, 8)
+    torch.onnx.export(
+        network, (images[:1],), path, input_names=["x"], opset_version=18, verbose=False
+    )
+    assert_matches_onnx_runtime(network, path, images)
 
 
 def test_static_graph_keeps_symmetric_same_padding_in_its_convolution(tmp_path):

@@ -212,3 +212,11 @@ def test_binary_teacher_takes_two_names(tmp_path):
         b2=create_weight(1),
     )
     assert load_classifier(path)[1].class_names == ("ok", "dent")
+
+
+@pytest.mark.parametrize("bias", [-12, -16, -60])
+def test_sigmoid_near_0_passes_the_parity_check(tmp_path, bias):
+    path = save_classifier(
+        tmp_path, "y = Sigmoid(logits)", w2=create_weight(6, 1) / 100, b2=np.float32([bias])
+    )
+    assert load_classifier(path)[0].class_count == 2
