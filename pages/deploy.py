@@ -3,15 +3,17 @@
 from functools import partial
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from dafl_core.config import limits
-from dafl_core.deployment.contract import format_onnx_snippet
 from dafl_core.deployment.latency import iterate_race
+from dafl_core.jobs.export_formats import ExportOptions
 from dafl_core.jobs.graph_variants import VariantBuilder
 from dafl_core.jobs.launcher import deploy_in_worker
 from dafl_core.reporting import deployment_views, html, run_views
-from dafl_core.storage.run import ModelFile
+from dafl_core.storage.run import ModelFile, Run
 from dafl_core.storage.schema import Candidate, Deployment, LatencySetting
+from pages.shared import downloads, file_cache
 from pages.shared.fields import get_field_label
 from pages.shared.layout import PageContext, render_page
 from pages.shared.missing_results import render_missing_results
@@ -24,6 +26,16 @@ _RACE_SECONDS = 4.0
 def get_variant_name(candidate: Candidate) -> str:
     variant = candidate.variant
     return f"{variant.model}-{variant.precision}-{max(variant.resolution)}"
+
+
+def create_export_options(run: Run, candidate: Candidate) -> ExportOptions:
+    variant = candidate.variant
+    is_resized = variant.resolution != run.get_stored_variant(variant.model).resolution
+    return ExportOptions(
+        model=variant.model,
+        precision=variant.precision,
+        resolution=max(variant.resolution) if is_resized else None,
+    )
 
 
 def render_measure_controls(page: PageContext, setting: LatencySetting) -> None:
@@ -51,14 +63,21 @@ def render_measure_controls(page: PageContext, setting: LatencySetting) -> None:
             st.rerun()
 
 
-def render_selection(page: PageContext, deployment: Deployment) -> Candidate:
-    """A click on the chart and the list both write the selection to the URL."""
+def render_selection(page: PageContext, deployment: Deployment) -> tuple[Candidate, DeltaGenerator]:
+    """A click on the chart and the list both write the selection to the URL.
+
+    Also returns the column in which the selected file's download belongs.
+    """
     translate, candidates = page.translate, deployment.candidates
     format_name = partial(deployment_views.format_candidate, deployment, translate=translate)
     # The run's student is first, and so the default.
     by_name = {get_variant_name(item): item for item in (candidates[1], *candidates)}
     candidate = by_name.get(st.query_params.get("file", ""), candidates[1])
-    page.render_heading(deployment_views.format_headline(deployment, candidate, translate))
+    headline = deployment_views.format_headline(page.run, deployment, candidate, translate)
+    render_html(
+        html.build_headline(headline, *run_views.build_run_details(page.run, translate)),
+        *deployment_views.build_warnings(page.run, deployment, candidate, translate),
+    )
     # A new chart for each selection, so that the same point can be clicked again later.
     chart_key = f"deploy_chart_{get_variant_name(candidate)}"
 
@@ -66,7 +85,7 @@ def render_selection(page: PageContext, deployment: Deployment) -> Candidate:
         for point in st.session_state[chart_key].selection.points:
             st.query_params["file"] = get_variant_name(candidates[point["customdata"]])
 
-    chart_column, file_column = st.columns([2, 1], gap="medium")
+    chart_column, file_column = st.columns([3, 2], gap="medium")
     with chart_column:
         st.plotly_chart(
             deployment_views.create_tradeoff_chart(
@@ -77,23 +96,14 @@ def render_selection(page: PageContext, deployment: Deployment) -> Candidate:
             selection_mode="points",
             config={"displayModeBar": False},
         )
+        method_note = deployment_views.format_method_note(deployment, translate)
+        render_caption(f"{translate('deploy.chart_note')} {method_note}")
     with file_column:
         labels = {name: format_name(item) for name, item in by_name.items()}
         st.selectbox(
             translate("deploy.file"), labels.values(), **bind_to_query_param("file", labels)
         )
-        st.download_button(
-            translate("deploy.download"),
-            lambda: VariantBuilder(page.run).build_graph(candidate.variant),
-            f"{get_variant_name(candidate)}.onnx",
-            "application/octet-stream",
-            type="primary",
-            icon=":material/download:",
-            on_click="ignore",
-        )
-        render_caption(translate("deploy.chart_note"))
-        render_caption(deployment_views.format_method_note(deployment, translate))
-    return candidate
+    return candidate, file_column
 
 
 def render_race(page: PageContext, deployment: Deployment, candidate: Candidate) -> None:
@@ -105,14 +115,24 @@ def render_race(page: PageContext, deployment: Deployment, candidate: Candidate)
     with placeholder:
         render_html(deployment_views.build_race(names, [0, 0], 0, translate))
         if is_clicked:
-            graphs = [VariantBuilder(page.run).build_graph(item.variant) for item in racers]
-            for progress, counts in iterate_race(graphs, deployment.setting, _RACE_SECONDS):
+            builder, input_shape = VariantBuilder(page.run), page.run.metadata.input_shape
+            files = [builder.build_file(item.variant) for item in racers]
+            race = iterate_race(files, deployment.setting, _RACE_SECONDS, input_shape)
+            for progress, counts in race:
                 render_html(deployment_views.build_race(names, counts, progress, translate))
 
 
 def render_deployment(page: PageContext, deployment: Deployment) -> None:
-    candidate, translate = render_selection(page, deployment), page.translate
-    views = ("race", "candidates", "layers", "code", *["settings"] * page.run.is_writable)
+    (candidate, file_column), translate = render_selection(page, deployment), page.translate
+    with file_column:
+        options = downloads.render_onnx_options(page, create_export_options(page.run, candidate))
+        file_name = downloads.format_onnx_file_name(get_variant_name(candidate), options)
+        description = downloads.render_file_button(
+            page, "onnx", options, translate("deploy.download"), file_name, type="primary"
+        )
+        downloads.render_file_warnings(page, [description])
+        downloads.render_onnx_contract(page, description, options)
+    views = ("race", "candidates", "recall", "layers", "code", *["settings"] * page.run.is_writable)
     view, tab = render_lazy_tabs("view", {name: translate(f"deploy.{name}") for name in views})
     with tab:
         match view:
@@ -120,16 +140,14 @@ def render_deployment(page: PageContext, deployment: Deployment) -> None:
                 render_race(page, deployment, candidate)
             case "candidates":
                 render_html(deployment_views.build_candidate_table(deployment, translate))
+            case "recall":
+                render_html(deployment_views.build_recall_panel(deployment, candidate, translate))
             case "layers":
                 render_html(deployment_views.build_layer_table(deployment, translate))
             case "code":
-                st.code(
-                    format_onnx_snippet(
-                        (interface := VariantBuilder(page.run).get_interface()),
-                        interface.default_name,
-                        f"{get_variant_name(candidate)}.onnx",
-                    )
-                )
+                if description.error is None:
+                    interface_name = downloads.get_interface_name(page.run, options)
+                    st.code(file_cache.get_onnx_snippet(page.run, interface_name, file_name))
             case _:
                 render_measure_controls(page, deployment.setting)
 

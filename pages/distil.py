@@ -143,9 +143,9 @@ def render_live_view(page: PageContext) -> None:
         page.rerun_if_state_changed()
         with display_user_errors():
             progress = build_progress(run, translate)
-            render_svg_html(
-                "live", *notices, progress, build_live_view(run, previous_run, translate)
-            )
+            live_view = build_live_view(run, previous_run, translate)
+            notes = run_views.build_run_notes(run, translate)
+            render_svg_html("live", *notices, progress, live_view, *notes)
 
     render_fragment()
 

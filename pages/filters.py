@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from dafl_core.reporting import filter_views, html, plotly_charts
+from dafl_core.reporting import filter_views, html, plotly_charts, run_views
 from dafl_core.reporting.checkpoint_filters import match_first_filters
 from dafl_core.reporting.i18n import Translator
 from dafl_core.storage.arrays import (
@@ -51,7 +51,9 @@ def render_matched_filters(page: PageContext, analysis: RepresentationAnalysis) 
         html.build_container(
             "wide-left",
             filter_views.build_filters_panel(comparison, translate, start_index),
-            filter_views.build_similarity_panel(comparison, translate, init=run.estimate.init),
+            filter_views.build_similarity_panel(
+                comparison, translate, init=run_views.get_init_name(run)
+            ),
         )
     )
 

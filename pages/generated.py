@@ -134,7 +134,7 @@ with render_page("generated") as page:
         last_snapshot = read_arrays(run, Snapshot, len(events) - 1)
         page.render_heading(
             translate(
-                "data.headline",
+                "data.calibration_headline" if run.config.keeps_teacher else "data.headline",
                 used=compute_effective_classes(last_snapshot.counts),
                 classes=len(last_snapshot.counts),
             )

@@ -132,7 +132,10 @@ with render_page("try_it") as page:
         render_predictions(page)
         if predictions := read_optional_arrays(page.run, Predictions):
             render_evaluation(page, predictions)
-        if evaluation := page.run.get_primary_evaluation():
+        evaluation = page.run.get_primary_evaluation()
+        if evaluation and not predictions and page.run.is_writable:
+            render_caption(page.translate("try.no_predictions", name=evaluation.eval_name))
+        elif evaluation:
             render_caption(
                 page.translate(
                     "run.measured_on", name=evaluation.eval_name, size=evaluation.eval_size

@@ -1,146 +1,91 @@
-"""Your model: configure a teacher, validate it, distil it, and download the student."""
+"""Your model: configure a teacher, distil or quantize it, and download the result."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import streamlit as st
 
-from dafl_core.config.run_config import RunConfig
+from dafl_core.config.run_config import STUDENT_FIELDS, RunConfig
 from dafl_core.errors import DaflError
-from dafl_core.jobs.export_formats import format_pt2_snippet
-from dafl_core.jobs.launcher import estimate_in_worker, evaluate_in_worker
-from dafl_core.reporting import html, model_views, run_views
-from dafl_core.storage.run import ModelFile, Run
-from pages.forms.model_form import FIELD_NAMES, ModelForm
+from dafl_core.jobs.launcher import estimate_in_worker
+from dafl_core.reporting import html, model_views
+from dafl_core.storage.schema import RunEstimate
+from pages.forms.model_form import ModelForm, display_form_errors
+from pages.forms.run_result import render_result
 from pages.shared import widgets
-from pages.shared.fields import get_field_label
+from pages.shared.device_setting import get_device
 from pages.shared.layout import PageContext, render_page
-from pages.shared.navigation import create_page
-from pages.shared.rendering import FieldErrors, render_caption, render_html, render_warning
+from pages.shared.rendering import FieldErrors, render_caption, render_html
+
+_VALIDATION_KEY = "validation"
 
 
-@contextmanager
-def display_form_errors(page: PageContext, errors: FieldErrors) -> Iterator[None]:
-    """The control of an error may be out of view, so its name also appears at the button."""
-    with errors.display_errors():
-        try:
-            yield
-        except DaflError as error:
-            if (name := error.message.field) and name in FIELD_NAMES:
-                label = get_field_label(name, page.translate)
-                render_warning(page.translate("model.see_field", label=label))
-            raise
+def validate_form(
+    page: PageContext, errors: FieldErrors, values: dict[str, object], *, is_quantization: bool
+) -> None:
+    """Stores the values, their config and its estimate in the session, unless they are invalid."""
+    translate = page.translate
+    st.session_state.pop(_VALIDATION_KEY, None)
+    with display_form_errors(page, errors), st.spinner(translate("model.checking")):
+        if "teacher" not in values:
+            raise DaflError(translate("model.need_teacher"), field="teacher")
+        if is_quantization:
+            teacher_values = {name: values[name] for name in values.keys() - set(STUDENT_FIELDS)}
+            config = RunConfig.for_quantization(teacher_values).with_absolute_paths()
+        else:
+            config = RunConfig.from_mapping(values).with_absolute_paths()
+        widgets.check_factories_allowed(config, translate)
+        estimate = estimate_in_worker(page.store, config)
+        config = replace(config, seconds=estimate.budget_seconds)
+        st.session_state[_VALIDATION_KEY] = (values, is_quantization), config, estimate
+
+
+def get_validation(
+    values: dict[str, object], *, is_quantization: bool
+) -> tuple[RunConfig, RunEstimate] | None:
+    request, config, estimate = st.session_state.get(_VALIDATION_KEY, (None, None, None))
+    return (config, estimate) if request == (values, is_quantization) else None
 
 
 def render_start_controls(
     page: PageContext, form_values: dict[str, object], errors: FieldErrors
 ) -> None:
-    """Start is enabled only for validated `form_values`, so invalid input creates no run."""
-    translate = page.translate
+    """A run starts only from validated `form_values`, so invalid input creates no run.
+
+    Quantize has its own validation, as it accepts a teacher for which no student can be built.
+    """
+    translate, values = page.translate, form_values | {"device": get_device()}
     buttons = st.container(horizontal=True)
-    if buttons.button(translate("model.check"), icon=":material/fact_check:"):
-        st.session_state.pop("validation", None)
-        with display_form_errors(page, errors), st.spinner(translate("model.checking")):
-            if "teacher" not in form_values:
-                raise DaflError(translate("model.need_teacher"), field="teacher")
-            config = RunConfig.from_mapping(form_values).with_absolute_paths()
-            widgets.check_factories_allowed(config, translate)
-            estimate = estimate_in_worker(page.store, config)
-            config = replace(config, seconds=estimate.budget_seconds)
-            st.session_state["validation"] = form_values, config, estimate
-    validated_values, config, estimate = st.session_state.get("validation", (None, None, None))
-    is_validated = validated_values == form_values
-    is_start_clicked = buttons.button(
+    render_caption(translate("model.quantize_note"))
+    is_check_clicked = buttons.button(translate("model.check"), icon=":material/fact_check:")
+    start_placeholder = buttons.empty()
+    is_quantize_clicked = buttons.button(translate("model.quantize"), icon=":material/compress:")
+    if is_check_clicked or is_quantize_clicked:
+        start_placeholder.button(
+            translate("model.start"), key="pending", icon=":material/play_arrow:", disabled=True
+        )
+        validate_form(page, errors, values, is_quantization=is_quantize_clicked)
+    distillation = get_validation(values, is_quantization=False)
+    is_start_clicked = start_placeholder.button(
         translate("model.start"),
         type="primary",
         icon=":material/play_arrow:",
-        disabled=not is_validated,
+        disabled=distillation is None,
     )
     # A click can arrive together with the edit that disables the button.
-    if is_validated:
-        if is_start_clicked:
-            with display_form_errors(page, errors):
-                widgets.start_run(page, config)
+    if distillation:
+        config, estimate = distillation
         render_html(*model_views.build_estimate(estimate, translate))
-
-
-def is_deleted_path(value: object) -> bool:
-    """A stored config holds absolute paths; any other value is a name."""
-    return isinstance(value, str) and os.path.isabs(value) and not os.path.exists(value)
-
-
-def create_resume_config(run: Run, form_values: dict[str, object]) -> RunConfig:
-    """The run holds its teacher and class names, so only the labeled images are read again."""
-    overrides: dict[str, object] = {
-        "arch": run.config.arch,
-        "student": run.config.student,
-    }
-    if is_deleted_path(run.config.eval):
-        overrides["eval"] = "none"
-    overrides |= {name: form_values[name] for name in ("eval", "seconds") if name in form_values}
-    if is_deleted_path(path := overrides.get("eval")):
-        raise DaflError(t"--eval: {path} does not exist.")
-    return run.config.with_resume_overrides(overrides)
-
-
-def render_run_actions(
-    page: PageContext, form_values: dict[str, object], errors: FieldErrors
-) -> None:
-    run, translate = page.run, page.translate
-    seconds = form_values.get("seconds", run.config.budget_seconds)
-    with st.container(horizontal=True):
-        is_evaluate_clicked = st.button(translate("model.evaluate"))
-        is_continue_clicked = st.button(
-            translate("model.continue", seconds=seconds)
-            if seconds
-            else translate("model.continue_steps", steps=run.config.steps),
-            key="continue",
-        )
-    if is_evaluate_clicked:
-        with display_form_errors(page, errors), st.spinner(translate("model.evaluating")):
-            if "eval" not in form_values:
-                raise DaflError(translate("model.need_images"), field="eval")
-            evaluate_in_worker(page.store, run, str(form_values["eval"]))
-            st.rerun()  # the summary, the warnings and the table show the stored evaluation
-    if is_continue_clicked:
+    elif quantization := get_validation(values, is_quantization=True):
+        config, estimate = quantization
+        is_start_clicked = is_quantize_clicked
+        if warnings := model_views.build_check_warnings(estimate, translate):
+            render_html(*warnings)
+            is_start_clicked = st.button(translate("model.quantize_anyway"))
+    else:
+        return
+    if is_start_clicked:
         with display_form_errors(page, errors):
-            widgets.check_factories_allowed(run.config, translate)
-            widgets.start_run(page, create_resume_config(run, form_values), parent=run)
-    if "eval" not in form_values and is_deleted_path(run.config.eval):
-        render_caption(translate("model.images_deleted"))
-
-
-def render_result(page: PageContext, form_values: dict[str, object], errors: FieldErrors) -> None:
-    run, translate = page.run, page.translate
-    render_html(
-        html.build_panel(
-            translate("model.step_result"),
-            run_views.format_run_summary(run, translate),
-            html.build_container("note", *run_views.build_run_details(run, translate)),
-        ),
-        *run_views.build_run_warnings(run, translate),
-    )
-    if page.state.is_active:
-        page.render_live_view_link()
-        page.poll_state()
-    elif run.has_started and run.has_model_file(ModelFile.STUDENT_WEIGHTS):
-        if evaluations := run.list_evaluations():
-            render_html(run_views.build_evaluations_table(evaluations, translate))
-        # Before the actions, so that the downloads stay while one runs or after it fails.
-        with st.container(horizontal=True):
-            widgets.render_download_buttons(page)
-        st.page_link(
-            create_page("deploy"),
-            label=translate("model.open_deploy"),
-            icon=":material/rocket_launch:",
-            query_params=page.get_query_params(),
-        )
-        render_run_actions(page, form_values, errors)
-        if run.can_export_file(ModelFile.STUDENT_PT2):
-            render_caption(translate("model.lines"))
-            st.code(format_pt2_snippet(run, ModelFile.STUDENT_PT2.value))
+            widgets.start_run(page, config)
 
 
 with render_page("your_model") as page:
@@ -149,7 +94,8 @@ with render_page("your_model") as page:
     )
     errors = FieldErrors()
     form_values = ModelForm(page, errors).render()
-    render_start_controls(page, form_values, errors)
+    with st.container():
+        render_start_controls(page, form_values, errors)
     if not page.run.is_recorded:
         st.divider()
         render_result(page, form_values, errors)

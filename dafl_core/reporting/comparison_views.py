@@ -11,7 +11,7 @@ from dafl_core.config.options import format_flag, format_value
 from dafl_core.reporting import html, palette
 from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.plotly_charts import create_line_chart
-from dafl_core.reporting.run_views import format_run_label, format_teacher_name
+from dafl_core.reporting.run_views import format_run_label, format_state, format_teacher_name
 from dafl_core.reporting.sample_views import build_histogram_panel, read_class_accuracy
 from dafl_core.reporting.svg_charts import compute_histogram_limit
 from dafl_core.reporting.weight_views import list_labeled_changes
@@ -29,6 +29,8 @@ class RunRow:
 
     summary: RunSummary
     label: str  # as in the charts
+    state_label: str
+    eval_id: str  # of the images that `summary.accuracy` is from; empty if unknown
     warning: str  # its error and the verdict's warnings; empty for a good student
 
     @property
@@ -38,10 +40,13 @@ class RunRow:
 
 def create_run_row(run: Run, translate: Translator) -> RunRow:
     summary = summarize_run(run)
-    messages = filter(None, [summary.message, *summary.warnings])
+    messages = dict.fromkeys(filter(None, [summary.message, *summary.warnings]))
+    evaluation = run.get_primary_evaluation()
     return RunRow(
         summary=summary,
         label=format_run_label(run, translate),
+        state_label=format_state(run, translate),
+        eval_id=evaluation.eval_id if evaluation else "",
         warning=" ".join(map(translate.format_message, messages)),
     )
 
@@ -51,7 +56,7 @@ def build_comparison_headline(rows: list[RunRow], translate: Translator) -> Mark
     if len(summaries) < 2:
         return html.build_headline(translate("compare.invitation"))
     datasets = {(summary.eval_name, summary.eval_size) for summary in summaries}
-    if len(datasets) > 1:
+    if len(datasets) > 1 or len({row.eval_id for row in rows if row.eval_id}) > 1:
         note = translate("compare.mixed_sets")
     else:
         name, size = datasets.pop()
@@ -91,7 +96,7 @@ def create_runs_dataframe(rows: list[RunRow], translate: Translator) -> pd.DataF
             translate("compare.classes"): [
                 item.effective_classes and round(item.effective_classes, 1) for item in summaries
             ],
-            translate("compare.state"): [translate(f"state.{item.state}") for item in summaries],
+            translate("compare.state"): [row.state_label for row in rows],
             translate("distil.teacher"): [format_teacher_name(item.teacher) for item in summaries],
             translate("compare.steps"): [item.total_steps for item in summaries],
             translate("compare.changes"): [item.weight_changes for item in summaries],

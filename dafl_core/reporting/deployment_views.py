@@ -3,12 +3,16 @@
 import plotly.graph_objects as go
 from markupsafe import Markup
 
-from dafl_core.reporting import html, palette
-from dafl_core.reporting.candidate_text import format_quality
+from dafl_core.errors import Message
+from dafl_core.reporting import evaluation_views, html, palette
+from dafl_core.reporting.candidate_text import format_quality, format_worst_class
 from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.plotly_charts import create_figure
-from dafl_core.reporting.run_views import format_latency
+from dafl_core.reporting.run_views import format_latency, format_run_warnings, list_run_messages
+from dafl_core.storage.file_warnings import list_speed_warnings
+from dafl_core.storage.run import Run
 from dafl_core.storage.schema import Candidate, Deployment, LayerTiming
+from dafl_core.storage.verdict import list_teacher_warnings
 
 _ROLE_COLORS = {
     "teacher": palette.TEACHER,
@@ -33,7 +37,61 @@ def format_candidate(deployment: Deployment, candidate: Candidate, translate: Tr
     )
 
 
-def format_headline(deployment: Deployment, candidate: Candidate, translate: Translator) -> str:
+def format_headline(
+    run: Run, deployment: Deployment, candidate: Candidate, translate: Translator
+) -> str:
+    """It asks for a check if any warning applies to `candidate`."""
+    run_warnings = (
+        _list_run_warnings(run)
+        if candidate == deployment.candidates[1]
+        else list_teacher_warnings(run, run.list_evaluations())
+    )
+    text = _format_measurements(deployment, candidate, translate)
+    has_warnings = run_warnings or deployment.warnings or candidate.warnings
+    return f"{translate('verdict.check')} {text}" if has_warnings else text
+
+
+def build_warnings(
+    run: Run, deployment: Deployment, candidate: Candidate, translate: Translator
+) -> list[Markup]:
+    """One notice each for the teacher check, for `candidate` and for the run."""
+    run_warnings, is_student = _list_run_warnings(run), candidate == deployment.candidates[1]
+
+    def format_warnings(warnings: list[Message], omitted: list[Message]) -> str:
+        return " ".join(translate.format_message(text) for text in warnings if text not in omitted)
+
+    texts = [format_warnings(deployment.warnings, run_warnings)]
+    if text := format_warnings(candidate.warnings, run_warnings if is_student else []):
+        texts.append(f"{format_candidate(deployment, candidate, translate)}: {text}")
+    if text := format_run_warnings(run, run_warnings, translate):
+        texts.append(text if is_student else translate("deploy.run_warnings", warnings=text))
+    return [html.build_notice(text, warning=True) for text in texts if text]
+
+
+def _list_run_warnings(run: Run) -> list[Message]:
+    """Without the one about speed, which a deployment has measured again."""
+    speed_warnings = list_speed_warnings(run.estimate.speedup)
+    return [text for text in list_run_messages(run) if text not in speed_warnings]
+
+
+def build_recall_panel(
+    deployment: Deployment, candidate: Candidate, translate: Translator
+) -> Markup:
+    if not candidate.recall_by_class:
+        key = "deploy.recall_not_stored" if deployment.eval_name else "deploy.recall_unknown"
+        return html.build_container("note", translate(key))
+    return html.build_panel(
+        translate("recall.title", name=deployment.eval_name),
+        evaluation_views.build_recall_table(
+            candidate.recall_by_class, translate("deploy.this_file"), translate
+        ),
+        note=translate("recall.note"),
+    )
+
+
+def _format_measurements(
+    deployment: Deployment, candidate: Candidate, translate: Translator
+) -> str:
     teacher = deployment.candidates[0]
     name, speedup = (
         format_candidate(deployment, candidate, translate),
@@ -119,13 +177,16 @@ def create_tradeoff_chart(
 def build_candidate_table(deployment: Deployment, translate: Translator) -> Markup:
     header = [translate(f"deploy.{key}") for key in ("file", "latency", "speedup")]
     header += [translate("stat.size"), _get_quality_label(deployment, translate)]
+    has_recalls = any(item.recall_by_class for item in deployment.candidates)
+    header += [translate("deploy.worst_class")] * has_recalls
     rows = [
         (
-            format_candidate(deployment, item, translate),
+            format_candidate(deployment, item, translate) + " ⚠" * bool(item.warnings),
             format_latency(item.latency_ms),
             f"{deployment.candidates[0].latency_ms / item.latency_ms:.2f}×",
             html.format_si(item.bytes, "B"),
             format_quality(item),
+            *[format_worst_class(item)] * has_recalls,
         )
         for item in sorted(deployment.candidates, key=lambda item: -item.latency_ms)
     ]

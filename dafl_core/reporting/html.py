@@ -64,6 +64,13 @@ def build_panel(title: str, *children: object, note: str = "") -> Markup:
     return build_container("panel", heading, *children, build_container("note", note))
 
 
+def build_details(summary: str, *children: object) -> Markup:
+    """`children` are collapsed under `summary`."""
+    return Markup("<details><summary>{}</summary>{}</details>").format(
+        summary, build_container("details", *children)
+    )
+
+
 def build_metric(label: str, value: str, detail: str) -> Markup:
     return build_container(
         "stat", build_container("note", label), build_bold(value), build_container("note", detail)

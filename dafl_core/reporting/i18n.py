@@ -60,7 +60,8 @@ class Translator:
         """An error, warning or note in this language, with each flag replaced by a field label."""
         message = message.message if isinstance(message, DaflError) else Message(message)
         catalog = load_message_catalog(self.language)
-        labels = load_field_labels()
+        # English has no catalog, and its phrases are the keys of any other.
+        labels, phrases = load_field_labels(), catalog or load_message_catalog("ko")
 
         def get_label(flag: re.Match[str]) -> str:
             translations = labels.get(flag[1].replace("-", "_"))
@@ -69,7 +70,7 @@ class Translator:
         def translate_value(value: str) -> str:
             """A value is the user's text, unless it is a message, a catalog phrase or a flag."""
             is_message = isinstance(value, Message) and value.values
-            is_translatable = is_message or value in catalog or _FLAG_LIST_PATTERN.fullmatch(value)
+            is_translatable = is_message or value in phrases or _FLAG_LIST_PATTERN.fullmatch(value)
             return self.format_message(value) if is_translatable else value
 
         # A flag in backticks is part of a command to type.

@@ -48,9 +48,10 @@ def build_live_view(run: Run, previous_run: Run | None, translate: Translator) -
     config, losses = run.config, run.status.progress.losses
     data = _read_chart_data(run, previous_run, translate)
     source_loss_names = config.resolved_recipe.source.list_loss_names(config.beta)
+    student_loss_names = [] if config.keeps_teacher else ["distillation"]
     loss_panels = [
         _build_loss_panel(name, losses.get(name), data, translate)
-        for name in dict.fromkeys([*source_loss_names, "distillation", *losses])
+        for name in dict.fromkeys([*source_loss_names, *student_loss_names, *losses])
         if name != "generator"  # the weighted sum of the source's terms
     ]
     histogram, samples = _build_snapshot_panels(run, data.events, translate)
@@ -72,24 +73,17 @@ def build_live_view(run: Run, previous_run: Run | None, translate: Translator) -
 def build_progress(run: Run, translate: Translator) -> Markup:
     status = run.status
     progress = status.progress
-    if status.state != State.RUNNING:
-        text = translate(f"state.{status.state.value}")
-    elif progress.is_paused:
-        text = translate("live.paused")
-    elif not progress.step:
-        text = translate("live.learning_images" if progress.seconds else "live.preparing")
-    elif progress.fraction >= 0.99 or status.final_metrics:
-        text = translate("live.saving")
-    else:
-        text = translate("live.left", seconds=progress.remaining_seconds or 0)
+    is_running = status.state == State.RUNNING
+    text = (_format_phase if is_running else run_views.format_state)(run, translate)
     if progress.step:
         text += " · " + run_views.format_step_count(progress.step, translate)
     if run.read_weight_changes():
         text += " · " + weight_views.format_weights(run.get_current_weights(), translate)
     note = _EMPTY_LINE
     if run.has_started:
-        note = translate(f"live.from_{run.estimate.init}")
-        if run.estimate.initial_accuracy is not None:
+        init = run_views.get_init_name(run)
+        note = translate(f"live.from_{init}")
+        if run.estimate.initial_accuracy is not None and init != "teacher":
             note += " " + translate("live.at_step_zero", accuracy=run.estimate.initial_accuracy)
     bar = html.build_progress_bar(1 if status.state == State.FINISHED else progress.fraction)
     return html.build_container(
@@ -97,13 +91,45 @@ def build_progress(run: Run, translate: Translator) -> Markup:
     )
 
 
+def _format_phase(run: Run, translate: Translator) -> str:
+    """What a running run does now, with the time left if that is known."""
+    status = run.status
+    progress = status.progress
+    if progress.is_paused:
+        return translate("live.paused")
+    if progress.fraction >= 1 or status.final_metrics:
+        return translate("live.saving")
+    phase = "training"
+    if progress.is_selecting:
+        phase = "selecting"
+    elif not progress.seconds:
+        phase = "preparing"
+    elif run.config.keeps_teacher:
+        phase = "calibrating"
+    elif not progress.step:
+        phase = "learning_images"
+    text = translate(f"live.{phase}")
+    if not progress.remaining_seconds:
+        return text
+    # A search may choose a student that needs no training.
+    is_bound = run.config.searches_student and not run.parent_id and not progress.step
+    seconds = math.ceil(progress.remaining_seconds)
+    return (
+        f"{text} · {translate('live.left_at_most' if is_bound else 'live.left', seconds=seconds)}"
+    )
+
+
 def _read_chart_data(run: Run, previous_run: Run | None, translate: Translator) -> _ChartData:
     config, status = run.config, run.status
 
-    def get_x(record: Event | WeightChange | Progress) -> float:
-        return record.step if config.steps else record.seconds
+    # The budget of a run that keeps its teacher counts generator updates, which no event records.
+    step_count = None if config.keeps_teacher else config.steps
 
-    x_max = config.steps or config.budget_seconds or 1
+    def get_x(record: Event | WeightChange | Progress) -> float:
+        return record.step if step_count else record.seconds
+
+    expected_seconds = status.progress.seconds + (status.progress.remaining_seconds or 0)
+    x_max = step_count or config.budget_seconds or math.ceil(expected_seconds) or 1
     if status.state not in (State.QUEUED, State.RUNNING, State.FINISHED):
         x_max = math.ceil(get_x(status.progress)) or x_max
     marks = [
@@ -114,7 +140,7 @@ def _read_chart_data(run: Run, previous_run: Run | None, translate: Translator) 
         events=run.read_events(),
         previous_events=previous_run.read_events() if previous_run else [],
         get_x=get_x,
-        x_axis=XAxis(x_max, translate("live.steps" if config.steps else "live.seconds"), marks),
+        x_axis=XAxis(x_max, translate("live.steps" if step_count else "live.seconds"), marks),
     )
 
 
@@ -189,7 +215,8 @@ def _build_snapshot_panels(
     """
     is_generating = run.status.state.is_active and run.config.resolved_recipe.source.uses_generator
     histogram_title = translate("live.newest_histogram" if is_generating else "data.histogram")
-    samples_title = translate("live.newest_samples" if is_generating else "live.samples")
+    samples_key = "live.calibration_samples" if run.config.keeps_teacher else "live.samples"
+    samples_title = translate("live.newest_samples" if is_generating else samples_key)
     class_names: Sequence[str]
     class_accuracy: Sequence[float | None] | None
     if events:

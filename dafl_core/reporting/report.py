@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from dafl_core.config.options import format_flag, format_value
 from dafl_core.evaluation.class_statistics import MIN_AVERAGED_IMAGE_COUNT
-from dafl_core.reporting import filter_views, html, run_views, sample_views
+from dafl_core.reporting import evaluation_views, filter_views, html, run_views, sample_views
 from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.live_view import build_live_view, build_progress
 from dafl_core.reporting.method_diagram import build_method_diagram
@@ -38,13 +38,18 @@ def render_report(store: RunStore, run: Run, translate: Translator) -> str:
         sections += [
             run_views.build_accuracy_panel(run, find_noise_baseline(store, run), translate),
             run_views.build_cost_panel(run, translate),
+            *run_views.build_run_notes(run, translate),
         ]
     if evaluations := run.list_evaluations():
-        sections.append(run_views.build_evaluations_table(evaluations, translate))
+        sections += [
+            evaluation_views.build_evaluations_table(evaluations, translate),
+            *evaluation_views.build_recall_panels(evaluations, translate),
+        ]
     if len(history := run.list_history()) > 1:
         sections.append(_build_history_panel(history, translate))
+    if not run_views.has_teacher_weights(run):
+        sections.append(build_method_diagram(translate))
     sections += [
-        build_method_diagram(translate),
         build_progress(run, translate),
         build_live_view(run, None, translate),
         build_weight_changes_panel(run, translate),
@@ -60,7 +65,7 @@ def render_report(store: RunStore, run: Run, translate: Translator) -> str:
         first_layer = read_arrays(run, LayerComparison, 0)
         filters = filter_views.build_filters_panel(first_layer, translate)
         similarity = filter_views.build_similarity_panel(
-            first_layer, translate, init=run.estimate.init
+            first_layer, translate, init=run_views.get_init_name(run)
         )
         sections.append(html.build_container("row", filters, similarity))
     sections += [

@@ -1,18 +1,19 @@
 """A run's summary, warnings, accuracy and cost, for the pages and the report."""
 
 import re
-from collections.abc import Sequence
 
 from markupsafe import Markup
 
 from dafl_core.config.run_config import RunConfig
+from dafl_core.errors import Message
 from dafl_core.reporting import html, palette
 from dafl_core.reporting.i18n import Translator
 from dafl_core.storage.control import read_control
+from dafl_core.storage.queries import find_matching_evaluation
 from dafl_core.storage.run import Run
 from dafl_core.storage.run_summary import count_real_images
-from dafl_core.storage.schema import Evaluation, ModelProfile, RunEstimate, State
-from dafl_core.storage.verdict import list_run_warnings
+from dafl_core.storage.schema import ModelProfile, RunEstimate, State
+from dafl_core.storage.verdict import list_missed_targets, list_run_warnings
 
 _GENERATED_ID_PATTERN = re.compile(r"\d{8}-\d{6}-([0-9a-f]{4})")
 
@@ -21,7 +22,9 @@ def format_run_label(run: Run, translate: Translator) -> str:
     """Unique in a store: it ends with the time and the ID's random part, or with the whole ID."""
     config = run.config
     default_name = config.recipe
-    if config.resolved_recipe.source.uses_generator:
+    if config.keeps_teacher:
+        default_name = f"{translate('role.teacher')} {config.precision or 'float32'}"
+    elif config.resolved_recipe.source.uses_generator:
         default_name += f" α={config.alpha:g} β={config.beta:g}"
         if config.onehot != RunConfig.onehot:
             default_name += f" {translate('weights.onehot')}={config.onehot:g}"
@@ -36,6 +39,32 @@ def format_run_label(run: Run, translate: Translator) -> str:
 def format_teacher_name(teacher: str) -> str:
     """The last component of a POSIX or Windows path; a run may come from either system."""
     return teacher.replace("\\", "/").rpartition("/")[2]
+
+
+def has_teacher_weights(run: Run) -> bool:
+    """Whether the run's student is the teacher itself, at any precision and resolution."""
+    if not run.has_started:
+        return run.config.keeps_teacher
+    estimate = run.estimate
+    return estimate.is_student_teacher and not estimate.is_student_pending
+
+
+def get_init_name(run: Run) -> str:
+    """Where the student's weights came from: `inherit`, `scratch`, `continued` or `teacher`."""
+    return "teacher" if has_teacher_weights(run) else run.estimate.init
+
+
+def has_missed_target(run: Run) -> bool:
+    """Such a run has the state `failed`, and a complete result."""
+    status = run.status
+    has_result = status.state == State.FAILED and status.final_metrics is not None
+    return has_result and status.message in list_missed_targets(run)
+
+
+def format_state(run: Run, translate: Translator) -> str:
+    return translate(
+        "state.missed" if has_missed_target(run) else f"state.{run.status.state.value}"
+    )
 
 
 def build_run_details(run: Run, translate: Translator) -> list[str]:
@@ -59,7 +88,13 @@ def build_run_details(run: Run, translate: Translator) -> list[str]:
         beta=config.beta,
         onehot=config.onehot,
     )
-    if (
+    if config.keeps_teacher:
+        description = translate(
+            "run.described_untrained", teacher=format_teacher_name(config.teacher)
+        )
+    elif has_teacher_weights(run):
+        description += " " + translate("run.teacher_delivered")
+    elif (
         run.has_started
         and (config.searches_student or config.precision)
         and not (estimate := run.estimate).is_student_pending
@@ -93,6 +128,8 @@ def format_run_summary(run: Run, translate: Translator) -> str:
     status = run.status
     if status.final_metrics is None:
         is_paused = status.state.is_active and read_control(run).is_paused
+        if status.state == State.RUNNING and run.config.keeps_teacher and not is_paused:
+            return translate("verdict.calibrating")
         return translate("verdict.paused" if is_paused else f"verdict.{status.state.value}")
     estimate, history, evaluation = run.estimate, run.list_history(), run.get_primary_evaluation()
     real_image_count = count_real_images(history)
@@ -106,27 +143,54 @@ def format_run_summary(run: Run, translate: Translator) -> str:
         "seconds": format_seconds(sum(segment.seconds for segment in history)),
         "images": translate(images_key, count=real_image_count),
     }
-    has_warnings = bool(list_run_warnings(run))
+    has_warnings = status.state == State.FAILED or bool(list_run_warnings(run))
+    if has_teacher_weights(run):
+        return _format_teacher_summary(run, translate, has_warnings=has_warnings)
+    if has_missed_target(run):
+        return f"{translate('verdict.missed')} {_format_scores(run, translate)}"
     if evaluation is None:
         key = "verdict.unknown_with_warnings" if has_warnings else f"{prefix}unknown"
         return translate(key, **values)
     student, teacher = evaluation.accuracy, evaluation.teacher_accuracy
-    if has_warnings or not teacher or status.state == State.FAILED:
+    if has_warnings or not teacher:
         return translate("verdict.with_warnings", student=student, teacher=teacher, **values)
     return translate(f"{prefix}kept", kept=student / teacher, **values)
 
 
+def list_run_messages(run: Run) -> list[Message]:
+    """The run's error and the verdict's warnings, each once: a missed target is both."""
+    return list(dict.fromkeys(filter(None, [run.status.message, *list_run_warnings(run)])))
+
+
 def build_run_warnings(run: Run, translate: Translator) -> list[Markup]:
     """At most one notice, for an early end, an error and the verdict's warnings."""
+    text = format_run_warnings(run, list_run_messages(run), translate)
+    return [html.build_notice(text, warning=True)] if text else []
+
+
+def format_run_warnings(run: Run, warnings: list[Message], translate: Translator) -> str:
+    """`warnings` are from `list_run_messages`."""
     status, messages = run.status, []
-    if status.state in (State.FAILED, State.INTERRUPTED, State.STOPPED):
+    is_early_end = status.state in (State.FAILED, State.INTERRUPTED, State.STOPPED)
+    if is_early_end and not has_missed_target(run):
         messages.append(translate(f"trouble.{status.state.value}"))
-    messages += map(translate.format_message, filter(None, [status.message]))
-    messages += map(translate.format_message, list_run_warnings(run))
+    messages += map(translate.format_message, warnings)
+    if has_missed_target(run):
+        messages.append(translate("trouble.missed"))
     # A forecast, which the result supersedes. Every step is intended in a budget of steps.
     if status.state.is_active and run.has_started and not run.config.steps:
         messages += format_budget_warnings(run.estimate, translate)
-    return [html.build_notice(" ".join(messages), warning=True)] if messages else []
+    return " ".join(messages)
+
+
+def build_run_notes(run: Run, translate: Translator) -> list[Markup]:
+    """The device that the run used, and what it assumed or fell back to."""
+    if not run.has_started:
+        return []
+    estimate = run.estimate
+    notes = [translate("run.device", device=estimate.device)]
+    notes += map(translate.format_message, dict.fromkeys(estimate.notes))
+    return [html.build_container("note", " ".join(notes))]
 
 
 def format_budget_warnings(estimate: RunEstimate, translate: Translator) -> list[str]:
@@ -153,12 +217,8 @@ def build_accuracy_panel(run: Run, noise_baseline: Run | None, translate: Transl
     elif (metrics := run.status.final_metrics) and (estimate := metrics.agreement_estimate):
         note += " " + translate("run.estimate", low=estimate.low, high=estimate.high)
     if noise_baseline and evaluation:
-        noise_accuracies = {
-            (item.eval_name, item.eval_size): item.accuracy
-            for item in noise_baseline.list_evaluations()
-        }
-        noise_accuracy = noise_accuracies.get((evaluation.eval_name, evaluation.eval_size))
-        accuracies.append(("noise", noise_accuracy, palette.BASELINE))
+        noise = find_matching_evaluation(noise_baseline, evaluation)
+        accuracies.append(("noise", noise.accuracy if noise else None, palette.BASELINE))
         progress = noise_baseline.status.progress
         note += " " + translate(
             "overview.noise_note",
@@ -177,34 +237,16 @@ def build_accuracy_panel(run: Run, noise_baseline: Run | None, translate: Transl
     return html.build_panel(translate("overview.accuracy"), bars, note=note)
 
 
-def build_evaluations_table(evaluations: Sequence[Evaluation], translate: Translator) -> Markup:
-    header = [
-        translate("evaluations.dataset"),
-        translate("evaluations.size"),
-        translate("role.student"),
-        translate("role.teacher"),
-        translate("evaluations.agreement"),
-    ]
-    rows = [
-        (
-            item.eval_name,
-            f"{item.eval_size:,}",
-            *(f"{value:.2%}" for value in (item.accuracy, item.teacher_accuracy, item.agreement)),
-        )
-        for item in evaluations
-    ]
-    return html.build_panel(translate("evaluations.title"), html.build_table(header, rows))
-
-
 def build_cost_metrics(estimate: RunEstimate, translate: Translator) -> list[Markup]:
     if estimate.is_student_pending:
         return []
-    teacher_values = _format_profile(estimate.teacher)
+    has_files = bool(estimate.teacher.file_bytes and estimate.student.file_bytes)
+    teacher_values = _format_profile(estimate.teacher, has_files)
     return [
         html.build_metric(
             translate(f"stat.{key}"), value, translate("stat.teacher", value=teacher_values[key])
         )
-        for key, value in _format_profile(estimate.student).items()
+        for key, value in _format_profile(estimate.student, has_files).items()
         if key != "latency" or estimate.latency_setting
     ]
 
@@ -218,20 +260,54 @@ def build_cost_panel(run: Run, translate: Translator) -> Markup:
         html.build_metric(
             translate("stat.seconds"),
             f"{sum(segment.seconds for segment in history):,.1f}",
-            format_step_count(sum(segment.steps for segment in history), translate),
+            translate("stat.no_training")
+            if run.config.keeps_teacher
+            else format_step_count(sum(segment.steps for segment in history), translate),
         ),
         html.build_metric(
             translate("stat.real"),
             f"{count_real_images(history):,}" if run.status.final_metrics else "–",
-            translate("stat.in_training"),
+            translate("stat.in_calibration" if run.config.keeps_teacher else "stat.in_training"),
         ),
     )
 
 
-def _format_profile(profile: ModelProfile) -> dict[str, str]:
+def _format_teacher_summary(run: Run, translate: Translator, *, has_warnings: bool) -> str:
+    """For a run whose result has the teacher's own weights."""
+    teacher, student = map(run.get_stored_variant, ("teacher", "student"))
+    sentences = [translate("verdict.check")] if has_warnings else []
+    if has_missed_target(run):
+        sentences = [translate("verdict.missed")]
+    if (student.precision, student.resolution) == (teacher.precision, teacher.resolution):
+        is_limited = run.config.max_drop is not None and run.status.state == State.FINISHED
+        sentences.append(translate("verdict.none_faster" if is_limited else "verdict.unchanged"))
+    else:
+        side = max(student.resolution)
+        sentences += [
+            translate("verdict.converted", precision=student.precision, side=side),
+            _format_scores(run, translate),
+        ]
+    return " ".join(sentences)
+
+
+def _format_scores(run: Run, translate: Translator) -> str:
+    """The speed and the accuracy of the run's file, without a judgment."""
+    speedup, evaluation = run.estimate.speedup, run.get_primary_evaluation()
+    speed = translate("verdict.speed", speedup=speedup) + " " if speedup else ""
+    if evaluation is None:
+        return speed + translate("verdict.unknown_accuracy")
+    return speed + translate(
+        "verdict.scores", student=evaluation.accuracy, teacher=evaluation.teacher_accuracy
+    )
+
+
+def _format_profile(profile: ModelProfile, has_file: bool) -> dict[str, str]:
+    """The size is that of the ONNX file if `has_file`, and otherwise that of the weights."""
     return {
         "parameters": f"{profile.parameters:,}",
         "flops": html.format_si(profile.flops),
-        "size": html.format_si(profile.bytes, "B"),
+        "size" if has_file else "weights": html.format_si(
+            (has_file and profile.file_bytes) or profile.bytes, "B"
+        ),
         "latency": format_latency(profile.latency_ms or 0),
     }

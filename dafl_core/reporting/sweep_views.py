@@ -80,7 +80,7 @@ def build_sweep_progress(sweep: Sweep, translate: Translator) -> list[Markup]:
     elif status.state == State.RUNNING:
         progress = status.progress
         text = translate(
-            "sweep.progress",
+            "sweep.progress" if progress.remaining_seconds else "sweep.progress_without_time",
             done=progress.step,
             total=len(sweep.read_trials()),
             left=timedelta(seconds=round(progress.remaining_seconds or 0)),

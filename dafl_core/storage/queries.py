@@ -8,7 +8,7 @@ from typing import Any
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError
 from dafl_core.storage.run import DEMO_NOISE_RUN, DEMO_RUN, Run
-from dafl_core.storage.schema import State
+from dafl_core.storage.schema import Evaluation, State
 from dafl_core.storage.store import RunStore
 
 # Queries read at most this many runs, so that a large store does not slow every page.
@@ -31,7 +31,6 @@ _TASK_FIELDS = (
     "features",
     "student",
     "eval",
-    "device",
 )
 
 
@@ -50,20 +49,25 @@ def list_recent_runs(store: RunStore) -> list[Run]:
 
 
 def find_previous_run(store: RunStore, run: Run) -> Run | None:
-    """The latest earlier run of the same teacher."""
-    if run.is_recorded:
+    """The latest earlier run of the same teacher, where both train a student."""
+    if run.is_recorded or run.config.keeps_teacher:
         return None
     earlier_runs = [other for other in store.list_runs() if other.id < run.id]
     matches = filter_valid_runs(
         earlier_runs[:_MAX_SEARCHED_RUNS],
-        lambda other: other.config.teacher == run.config.teacher and other.read_events(),
+        lambda other: (
+            other.config.teacher == run.config.teacher
+            and not other.config.keeps_teacher
+            and other.read_events()
+        ),
     )
     return matches[0] if matches else None
 
 
 def get_task_fields(config: RunConfig) -> dict[str, Any]:
-    """The fields that define the models and the evaluation, as opposed to the training."""
-    return {name: getattr(config, name) for name in _TASK_FIELDS}
+    """The fields that define the models and the evaluation, for a run that trains a student."""
+    values = {name: getattr(config, name) for name in _TASK_FIELDS}
+    return values | {"student": RunConfig.student} if config.keeps_teacher else values
 
 
 def create_noise_config(run: Run) -> RunConfig:
@@ -81,6 +85,7 @@ def create_noise_config(run: Run) -> RunConfig:
         eval=config.eval or config.eval_dataset,
         data=None,
         name="",
+        device=RunConfig.device,
         alpha=RunConfig.alpha,
         beta=RunConfig.beta,
         onehot=RunConfig.onehot,
@@ -91,8 +96,21 @@ def supports_noise_baseline(run: Run) -> bool:
     """For a continued, ablated or searched run, the seed does not reproduce the initial student."""
     config = run.config
     return config.recipe != "noise" and not (
-        run.parent_id or config.without or config.searches_student
+        run.parent_id or config.without or config.searches_student or config.keeps_teacher
     )
+
+
+def find_matching_evaluation(run: Run, evaluation: Evaluation) -> Evaluation | None:
+    """That of `run` on the same images. Without an `eval_id`, the name and the size decide."""
+    evaluations = run.list_evaluations()
+    matches = [item for item in evaluations if item.eval_id and item.eval_id == evaluation.eval_id]
+    matches += [
+        item
+        for item in evaluations
+        if not (item.eval_id and evaluation.eval_id)
+        and (item.eval_name, item.eval_size) == (evaluation.eval_name, evaluation.eval_size)
+    ]
+    return matches[0] if matches else None
 
 
 def find_noise_baseline(store: RunStore, run: Run) -> Run | None:

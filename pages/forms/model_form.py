@@ -1,18 +1,20 @@
 """Your model's form: the teacher, its input, and the student."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import streamlit as st
 
 from dafl_core.config.run_config import OPTIONS
-from dafl_core.errors import Message, describe_os_error
+from dafl_core.errors import DaflError, Message, describe_os_error
 from dafl_core.reporting import html
 from pages.shared import widgets
 from pages.shared.fields import get_field_label
 from pages.shared.layout import PageContext
-from pages.shared.rendering import FieldErrors, render_caption, render_html
+from pages.shared.rendering import FieldErrors, render_caption, render_html, render_warning
 from pages.shared.uploads import render_uploader
 
 _INPUT_FIELDS = ("input_shape", "mean", "std", "classes")
@@ -27,8 +29,8 @@ _ADVANCED_FIELDS = (
     "task",
     "features",
 )
-_DEPLOYMENT_FIELDS = ("precision", "latency_batch", "latency_threads")
-FIELD_NAMES = (
+DEPLOYMENT_FIELDS = ("precision", "runtime", "latency_batch", "latency_threads")
+_FIELD_NAMES = (
     "teacher",
     "arch",
     *_INPUT_FIELDS,
@@ -38,8 +40,21 @@ FIELD_NAMES = (
     "speedup",
     "max_drop",
     "seconds",
-    *_DEPLOYMENT_FIELDS,
+    *DEPLOYMENT_FIELDS,
 )
+
+
+@contextmanager
+def display_form_errors(page: PageContext, errors: FieldErrors) -> Iterator[None]:
+    """The control of an error may be out of view, so its name also appears at the button."""
+    with errors.display_errors():
+        try:
+            yield
+        except DaflError as error:
+            if (name := error.message.field) and name in _FIELD_NAMES:
+                label = get_field_label(name, page.translate)
+                render_warning(page.translate("model.see_field", label=label))
+            raise
 
 
 @dataclass(frozen=True)
@@ -103,7 +118,7 @@ class ModelForm:
             ),
         }
         self.errors.add_placeholder("seconds")
-        return values | self._render_expander("model.deployment", _DEPLOYMENT_FIELDS)
+        return values | self._render_expander("model.deployment", DEPLOYMENT_FIELDS)
 
     def _render_path_input(self, name: str) -> str | None:
         """An upload fills in the path, so the path is the only input that counts."""

@@ -17,7 +17,7 @@ from dafl_core.storage.queries import filter_valid_runs, list_recent_runs
 from dafl_core.storage.run import DEMO_RUN, PHOTOGRAPH_RUNS, Run
 from dafl_core.storage.schema import State
 from dafl_core.storage.store import RunStore, get_default_store
-from pages.shared import presentation, settings
+from pages.shared import device_setting, presentation, settings
 from pages.shared.navigation import PAGE_ICONS, create_page
 from pages.shared.rendering import display_user_errors, get_translator, render_html, render_warning
 
@@ -35,6 +35,7 @@ class PageContext:
     def get_query_params(self, run: Run | None = None) -> dict[str, str]:
         """For a link to `run` with its own settings; by default, to the current state."""
         query_params = {"run": (run or self.run).id, "lang": self.translate.language}
+        query_params |= device_setting.encode_query_params()
         if step_number := presentation.get_step_number():
             query_params["present"] = str(step_number)
         return query_params if run else query_params | settings.encode_query_params(self.run)
@@ -107,7 +108,8 @@ def render_page(name: str) -> Iterator[PageContext]:
 def _update_query_params(page: PageContext) -> None:
     """Leaves the parameters of the page itself."""
     query_params = page.get_query_params()
-    for key in st.query_params.keys() & {"present", *settings.SETTING_NAMES} - query_params.keys():
+    managed_keys = {"present", device_setting.QUERY_PARAMETER, *settings.SETTING_NAMES}
+    for key in st.query_params.keys() & managed_keys - query_params.keys():
         del st.query_params[key]
     for key, value in query_params.items():
         if st.query_params.get(key) != value:
@@ -178,6 +180,7 @@ def _render_sidebar(page: PageContext, recent_runs: list[Run]) -> None:
         on_change=update_query_param,
         args=("lang",),
     )
+    device_setting.render_device_selector(translate)
 
 
 @st.cache_resource(show_spinner=False)

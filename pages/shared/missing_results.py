@@ -18,6 +18,10 @@ def render_missing_results(
     if page.state.is_active:
         page.render_pending_notice()
         return
-    if page.run.status.final_metrics is None and page.run.has_model_file(ModelFile.STUDENT_WEIGHTS):
+    run = page.run
+    is_unfinished = run.status.final_metrics is None and run.has_model_file(
+        ModelFile.STUDENT_WEIGHTS
+    )
+    if is_unfinished and not run_views.has_teacher_weights(run):
         reason += " " + page.translate("data.continue_hint")
     render_html(html.build_notice(reason))

@@ -110,6 +110,8 @@ def _encode_value(value: object) -> str:
 
 def _get_run_settings(run: Run) -> Settings:
     is_digit_demo = run.is_recorded and run.config.teacher == DEFAULT_PRESET.teacher
+    if run.config.keeps_teacher:  # its student and its budget are not those of a distillation
+        return _convert_to_settings(RunConfig(teacher=run.config.teacher))
     return _convert_to_settings(DEFAULT_PRESET if is_digit_demo else run.config)
 
 

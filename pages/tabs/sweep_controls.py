@@ -12,6 +12,7 @@ from dafl_core.storage.queries import get_task_fields
 from dafl_core.storage.run_summary import encode_csv, summarize_run
 from dafl_core.storage.sweep import Sweep
 from pages.shared import deletion, widgets
+from pages.shared.device_setting import get_device
 from pages.shared.fields import get_field_label
 from pages.shared.layout import PageContext
 from pages.shared.rendering import (
@@ -43,7 +44,11 @@ def render_start_button(
         translate("sweep.start"), type="primary", icon=":material/play_arrow:"
     ):
         with errors.display_errors():
-            base_values = get_task_fields(config) | {"kind": kind, "seconds": seconds}
+            base_values = get_task_fields(config) | {
+                "kind": kind,
+                "seconds": seconds,
+                "device": get_device(),
+            }
             _start_sweep(page, SweepConfig.from_mapping(base_values | form_values))
 
 
@@ -92,7 +97,7 @@ def render_sweep_status(page: PageContext, sweep: Sweep) -> None:
             render_warning(translate("sweep.already_finished"))
     render_progress()
     if is_resume_clicked and can_resume:
-        _start_sweep(page, sweep.config)
+        _start_sweep(page, sweep.config)  # with another device, it would be another sweep
 
 
 def _has_remaining_trials(sweep: Sweep) -> bool:
