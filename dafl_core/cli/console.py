@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Sequence
 
+from dafl_core.config.run_config import RUNTIME_NAMES
 from dafl_core.config.sweep_config import GRID
 from dafl_core.reporting.candidate_text import format_quality, format_worst_class
 from dafl_core.reporting.published import PUBLISHED_ACCURACIES
@@ -89,8 +90,11 @@ def format_export(result: ExportResult) -> str:
         lines.append(format_accuracy(result, "This file"))
     elif (low := result.estimated_agreement_low) and (high := result.estimated_agreement_high):
         lines.append(format_agreement_range(low, high))
+    runtime = RUNTIME_NAMES[result.runtime]
     if result.speedup:
-        lines.append(f"In ONNX Runtime it is {result.speedup:.2f} times as fast as the teacher.")
+        lines.append(f"In {runtime} it is {result.speedup:.2f} times as fast as the teacher.")
+    elif result.runtime != "onnxruntime":
+        lines.append(f"Its speed in {runtime} was not measured. Test it there.")
     return "\n".join(map(escape_control_characters, lines))
 
 

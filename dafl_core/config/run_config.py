@@ -28,7 +28,13 @@ from dafl_core.errors import DaflError
 DEFAULT_SECONDS = 10.0
 DEVICE_NAMES = ("auto", "cpu", "cuda", "mps")
 PRECISIONS = ("float32", "int8")
-RUNTIMES = ("onnxruntime", "openvino", "opencv", "tensorrt")
+RUNTIME_NAMES = {
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+    "opencv": "OpenCV",
+    "tensorrt": "TensorRT",
+}
+RUNTIMES = tuple(RUNTIME_NAMES)
 INTERFACES = ("original", "pixels")
 TEACHER_STUDENT = "teacher"  # the --student that is the unchanged teacher
 MAX_SEED = 2**32 - 1

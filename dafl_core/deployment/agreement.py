@@ -26,9 +26,9 @@ def compute_logit_error(
 
     It ignores their scale, which changes with the resolution but changes no prediction.
     """
-    student, teacher = (_center_logits(z, multi_label) for z in (logits, teacher_logits))
-    if not np.isfinite(student).all():
+    if not np.isfinite(logits).all():
         return 1.0
+    student, teacher = (_center_logits(z, multi_label) for z in (logits, teacher_logits))
     scale = max(0.0, (student * teacher).sum() / (np.square(student).sum() + _EPSILON))
     variance = compute_logit_variance(teacher_logits, multi_label=multi_label)
     return min(1.0, float(np.square(scale * student - teacher).mean()) / variance)

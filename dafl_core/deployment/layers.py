@@ -6,6 +6,7 @@ import onnx
 import onnx_ir.passes.common
 
 WEIGHTED_OPERATORS = ("Conv", "Gemm", "MatMul", "MatMulInteger")
+_WEIGHT_INDICES = dict.fromkeys(WEIGHTED_OPERATORS, 1) | {"QLinearConv": 3, "QLinearMatMul": 3}
 
 
 def get_layer_widths(graph: onnx.GraphProto) -> dict[str, int]:
@@ -15,10 +16,10 @@ def get_layer_widths(graph: onnx.GraphProto) -> dict[str, int]:
     for node in graph.node:
         if node.op_type == "DequantizeLinear" and node.input[0] in shapes:
             shapes[node.output[0]] = shapes[node.input[0]]
-        elif node.op_type in WEIGHTED_OPERATORS and node.input[1] in shapes:
+        elif (index := _WEIGHT_INDICES.get(node.op_type)) and node.input[index] in shapes:
             is_transposed = any(item.name == "transB" and item.i for item in node.attribute)
-            axis = 0 if node.op_type == "Conv" or is_transposed else -1
-            widths[node.name] = shapes[node.input[1]][axis]
+            axis = 0 if node.op_type.endswith("Conv") or is_transposed else -1
+            widths[node.name] = shapes[node.input[index]][axis]
     return widths
 
 
@@ -65,5 +66,5 @@ def remove_unused_nodes(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def get_layer_name(node_name: str) -> str:
-    """Without the suffixes that the dynamic quantizer adds."""
+    """Without the suffixes that the quantizer adds."""
     return node_name.removesuffix("_quant").removesuffix("_MatMul")

@@ -80,10 +80,10 @@ def locate_scores(
     )
 
 
-def run_file(
-    content: bytes, metadata: ModelMetadata, interface: str, image_count: int = _TEST_IMAGE_COUNT
-) -> list[dict[str, Any]]:
-    """Each batch's outputs by name, on seeded images in the form that `interface` takes."""
+def create_test_feeds(
+    content: bytes, metadata: ModelMetadata, interface: str, image_count: int
+) -> list[dict[str, np.ndarray]]:
+    """Batches of seeded images, in the form that a file with `interface` takes."""
     graph_input = resolve_graph_input(onnx.load_from_string(content).graph, metadata.input_shape)
     # A file may declare a dynamic batch axis, and yet reshape for one image.
     batch_count = -(-image_count // graph_input.batch_size)
@@ -93,13 +93,18 @@ def run_file(
     if interface == "original":
         mean, std = (np.reshape(values, (-1, 1, 1)) for values in (metadata.mean, metadata.std))
         images = (images * metadata.pixel_range - mean) / std
+    return list(map(graph_input.create_feed, np.split(images, batch_count)))
+
+
+def run_file(
+    content: bytes, metadata: ModelMetadata, interface: str, image_count: int = _TEST_IMAGE_COUNT
+) -> list[dict[str, Any]]:
+    """Each test batch's outputs by name."""
+    feeds = create_test_feeds(content, metadata, interface, image_count)
     session = create_session(content)
     names = [port.name for port in session.get_outputs()]
     try:
-        return [
-            dict(zip(names, session.run(None, graph_input.create_feed(batch)), strict=True))
-            for batch in np.split(images, batch_count)
-        ]
+        return [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
     except Exception as error:  # the runtime's exception classes have no common base class
         raise DaflError(
             t"ONNX Runtime cannot run the file: {summarize_exception(error)}."

@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from onnxruntime import quantization
+from onnxruntime.quantization.onnx_model import ONNXModel
 
-from dafl_core.deployment.layers import get_layer_widths, remove_unused_nodes
+from dafl_core.deployment.layers import WEIGHTED_OPERATORS, get_layer_widths, remove_unused_nodes
 from dafl_core.deployment.runtimes import INT8_FORMS, Int8Form
 from dafl_core.errors import DaflError, summarize_exception
 from dafl_core.evaluation.onnx_inference import ONNX_INPUT_NAME, create_session
@@ -22,6 +24,7 @@ _WEIGHT_OPTIONS = {"per_channel": True, "reduce_range": True}
 _MAX_WEIGHT_LEVEL = 64
 # Above this ratio of peak to typical input, 8 bits would round most inputs to zero.
 _MAX_PEAK_RATIO = 100
+_MAX_BIAS_RATIO = 1e4  # to a channel's largest weight
 # The fastest int8 convolution needs this multiple of input channels. With a larger kernel, the
 # extra products cost more than it saves.
 _CHANNEL_MULTIPLE, _MAX_PADDED_KERNEL_SIDE = 4, 3
@@ -44,6 +47,10 @@ def quantize_graph(graph: bytes, images: np.ndarray, runtime: str = "onnxruntime
     if len(nodes) > 1:
         return _quantize_transformer(model, nodes, images, form)
     _correct_biases(model, images)
+    if form.operators:
+        _limit_bias_ratios(model.graph)
+        ONNXModel(model).replace_gemm_with_matmul()  # OpenCV 5.1 computes QGemm wrongly
+        model.graph.ClearField("value_info")
     if form.pads_channels:
         _pad_input_channels(model.graph)
     return quantize_statically(remove_unused_nodes(model), images, form)
@@ -56,7 +63,9 @@ def quantize_statically(
     layer_names = get_layer_widths(model.graph)
     inner_names, last_names = _list_inner_nodes(model.graph, layer_names)
     # An int8 operator always rounds its output, so that form keeps the last layers in float32.
-    names = inner_names if form.uses_operators else inner_names | last_names
+    names = inner_names | last_names
+    if form.operators:
+        names = inner_names - _list_unfoldable_activations(model.graph)
     quantized = _run_static_quantizer(model, images, form, names)
     _remove_output_quantizers(quantized.graph, last_names)
     return bytes(remove_unused_nodes(quantized).SerializeToString())
@@ -78,6 +87,21 @@ def _list_inner_nodes(
             continue
         layer_inputs.update(node.input)
     return inner_names, last_names
+
+
+def _list_unfoldable_activations(graph: onnx.GraphProto) -> set[str]:
+    """In the operator form, the quantizer drops each activation of an int8 tensor.
+
+    That is right only if the tensor's range was chosen for that activation alone.
+    """
+    use_counts = Counter(name for node in graph.node for name in node.input)
+    rescaled_names = {n.output[0] for n in graph.node if n.op_type in (*WEIGHTED_OPERATORS, "Add")}
+    return {
+        node.name
+        for node in graph.node
+        if node.op_type in ("Relu", "Clip")
+        and (node.input[0] not in rescaled_names or use_counts[node.input[0]] > 1)
+    }
 
 
 def _remove_output_quantizers(graph: onnx.GraphProto, node_names: Collection[str]) -> None:
@@ -120,8 +144,9 @@ def _run_static_quantizer(
         quantization.quantize_static,
         model,
         node_names,
+        op_types_to_quantize=form.operators,
         calibration_data_reader=_CalibrationReader(images),
-        quant_format=formats.QOperator if form.uses_operators else formats.QDQ,
+        quant_format=formats.QOperator if form.operators else formats.QDQ,
         activation_type=types.QInt8 if form.is_symmetric else types.QUInt8,
         extra_options={
             "ActivationSymmetric": form.is_symmetric,
@@ -180,6 +205,20 @@ def _correct_biases(model: onnx.ModelProto, images: np.ndarray) -> None:
         model.graph.initializer.append(
             numpy_helper.from_array(bias - shifts.ravel(), node.input[2])
         )
+
+
+def _limit_bias_ratios(graph: onnx.GraphProto) -> None:
+    """A channel whose weights have decayed to nearly 0 gets a scale at which its bias overflows.
+
+    The quantizer widens that scale only in the QDQ form.
+    """
+    tensors = {tensor.name: tensor for tensor in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Conv" and len(tensors.keys() & node.input[1:]) == 2:
+            weight, bias = (numpy_helper.to_array(tensors[name]).copy() for name in node.input[1:])
+            rows, minimum = weight.reshape(len(weight), -1), np.abs(bias) / _MAX_BIAS_RATIO
+            rows[:, 0] = np.where(np.abs(rows).max(axis=1) < minimum, minimum, rows[:, 0])
+            tensors[node.input[1]].CopyFrom(numpy_helper.from_array(weight, node.input[1]))
 
 
 def _measure_inputs(

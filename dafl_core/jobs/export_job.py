@@ -5,6 +5,8 @@ from contextlib import suppress
 from copy import replace
 from pathlib import Path
 
+from dafl_core.deployment.original_file import create_test_feeds
+from dafl_core.deployment.runtime_check import check_in_runtime, is_runtime_installed
 from dafl_core.errors import DaflError, Message
 from dafl_core.evaluation.evaluator import create_evaluation, predict_labels, run_teacher
 from dafl_core.evaluation.onnx_inference import create_onnx_predictor
@@ -41,9 +43,10 @@ def export_run(
     paths = resolve_output_paths(store, flags, run.config.get_paths().values(), force=force)
     contents = {name: FILE_CREATORS[name](run, options) for name in destinations}
 
-    result = _describe_stored_model(run, options.model)
     if onnx_file := contents.get("onnx"):
-        result = _measure_onnx_file(store, run, options, onnx_file) or result
+        result = _measure_onnx_file(store, run, options, onnx_file)
+    else:
+        result = _describe_stored_model(run, options.model)
     files, warnings = [], [*result.warnings]
     for name, item in contents.items():
         write_output(store, path := paths[f"--{name}"], item.content)
@@ -81,29 +84,56 @@ def _describe_stored_model(run: Run, model: str) -> ExportResult:
 
 def _measure_onnx_file(
     store: RunStore, run: Run, options: ExportOptions, file: FileContent
-) -> ExportResult | None:
-    """On the run's own labeled images, or else by the estimate. None for a stored model's file."""
+) -> ExportResult:
+    """Whatever the run has not measured: another variant, or the speed in another runtime."""
     builder, runtime = VariantBuilder(run), options.runtime or run.config.runtime
     variant = builder.get_variant(options.model, options.precision, options.resolution)
     is_requantized = variant.precision == "int8" and runtime != run.config.runtime
-    if variant in (builder.teacher, builder.student) and not is_requantized:
-        return replace(_describe_stored_model(run, options.model), runtime=runtime)
+    is_stored = variant in (builder.teacher, builder.student) and not is_requantized
+    if is_stored:
+        result = replace(_describe_stored_model(run, options.model), runtime=runtime)
+        if runtime == "onnxruntime":
+            return result
+    else:
+        result = ExportResult(
+            run=run.id,
+            model=options.model,
+            precision=variant.precision,
+            resolution=max(variant.resolution),
+            runtime=runtime,
+        )
+        result = _score_graph(store, run, variant, file.graph, result)
+        teacher_warnings = verdict.list_teacher_warnings(run, run.list_evaluations())
+        result = replace(result, warnings=teacher_warnings + result.warnings)
+    speedup, warnings = _measure_in_runtime(run, variant, runtime, file)
+    if not builder.is_teacher(variant):
+        warnings += file_warnings.list_speed_warnings(speedup, runtime)
+    return replace(result, speedup=speedup, warnings=result.warnings + warnings)
 
-    result = ExportResult(
-        run=run.id,
-        model=options.model,
-        precision=variant.precision,
-        resolution=max(variant.resolution),
-        runtime=runtime,
+
+def _measure_in_runtime(
+    run: Run, variant: GraphVariant, runtime: str, file: FileContent
+) -> tuple[float | None, list[Message]]:
+    """The speed-up over the teacher's file, and any failure. None if `runtime` is not installed."""
+    builder = VariantBuilder(run)
+
+    def build_file(other: GraphVariant) -> bytes:
+        return builder.build_file(other, file.interface, builder.build_graph(other, runtime))
+
+    if runtime == "onnxruntime":
+        teacher_ms, file_ms = builder.measure_latencies([build_file(builder.teacher), file.content])
+        return teacher_ms / file_ms, []
+    if not is_runtime_installed(runtime):
+        return None, []
+    (feed,) = create_test_feeds(file.content, run.metadata, str(file.interface), image_count=1)
+    return check_in_runtime(
+        runtime,
+        file.content,
+        float32_content=build_file(replace(variant, precision="float32")),
+        teacher_content=build_file(builder.teacher),
+        feed=feed,
+        thread_count=run.config.latency_threads,
     )
-    result = _score_graph(store, run, variant, file.graph, result)
-    warnings = verdict.list_teacher_warnings(run, run.list_evaluations()) + result.warnings
-    # Latency in ONNX Runtime says little about a file that is meant for another runtime.
-    if runtime == "onnxruntime" and not builder.is_teacher(variant):
-        teacher_file = builder.build_file(builder.teacher, file.interface)
-        teacher_ms, latency_ms = builder.measure_latencies([teacher_file, file.content])
-        result = replace(result, speedup=teacher_ms / latency_ms)
-    return replace(result, warnings=warnings + file_warnings.list_speed_warnings(result.speedup))
 
 
 def _score_graph(

@@ -11,6 +11,7 @@ from dafl_core.deployment.agreement import estimate_from_logits
 from dafl_core.deployment.interface import FileInterface
 from dafl_core.deployment.latency import measure_latencies
 from dafl_core.deployment.resizing import resize_graph, scale_resolution
+from dafl_core.deployment.runtimes import adapt_operators
 from dafl_core.errors import DaflError
 from dafl_core.evaluation.onnx_inference import create_onnx_predictor
 from dafl_core.jobs.model_files import get_graph, get_interface, get_probe_images
@@ -52,7 +53,8 @@ class VariantBuilder:
         graph = get_graph(self._run, variant.model, variant.precision, runtime)
         stored = self.teacher if variant.model == "teacher" else self.student
         is_stored = variant.resolution == stored.resolution
-        return graph if is_stored else resize_graph(graph, variant.resolution)
+        graph = graph if is_stored else resize_graph(graph, variant.resolution)
+        return adapt_operators(graph, runtime or self._run.config.runtime)
 
     def build_possible_graphs(self, variants: Iterable[GraphVariant]) -> dict[GraphVariant, bytes]:
         """Omits the variants that cannot be resized or quantized."""

@@ -11,7 +11,7 @@ from dafl_core.errors import DaflError
 _SCORE_KEYS = ("logits", "logit", "out", "output", "scores")
 # Parts of autograd node names.
 _RESHAPE_NODES = ("view", "squeeze", "select", "transpose", "clone")
-_HEAD_SUFFIX_NODES = (*_RESHAPE_NODES, "softmax", "sigmoid")
+_HEAD_SUFFIX_NODES = (*_RESHAPE_NODES, "softmax", "sigmoid", "expbackward", "mulbackward")
 _LAYER_NODES = ("mmbackward", "convolution")
 
 

@@ -108,7 +108,7 @@ class RunRecorder:
             estimate = self._describe_student(self._search.precision if self._search else None)
             self._run.set_estimate(self._record_initial_student(estimate))
             self._next_snapshot_seconds = 0
-        if progress.seconds >= self._next_snapshot_seconds:
+        if progress.seconds >= self._next_snapshot_seconds or progress.is_selecting:
             self.write_snapshot()
         elif progress.seconds >= self._next_newest_seconds:
             self._write_newest_snapshot()
@@ -119,8 +119,9 @@ class RunRecorder:
         self._run.set_status(Status(state=State.RUNNING, progress=progress))
 
     def write_snapshot(self) -> None:
-        """Adds an event for the current progress, unless there is one."""
-        if self._last_event_progress is self.progress or not self.progress.seconds:
+        """Adds an event for the current progress, unless there is one or it may have no image."""
+        progress = self.progress
+        if self._last_event_progress is progress or not progress.seconds or progress.is_selecting:
             return
         self._write_newest_snapshot()
         start_time = time.perf_counter()

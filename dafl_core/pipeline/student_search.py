@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
@@ -95,6 +96,8 @@ class StudentSearch:
             return self._search_student(source, budget)
         if not source.replay_buffer:  # a stopped run still stores its images
             source.update_generator()
+            with torch.no_grad():
+                source.sample_batch(source.generator_batch_size)
         return None
 
     def check_speedup(self, estimate: RunEstimate) -> RunEstimate:
@@ -109,7 +112,9 @@ class StudentSearch:
         for precision in (self._config.precision,) if self._config.precision else PRECISIONS:
             with suppress(DaflError):
                 ratios.append(
-                    self._measure_latency_ratio(self._convert(graph, precision, images), 0)
+                    self._measure_latency_ratio(
+                        self._convert(graph, precision, images), is_brief=True
+                    )
                 )
         if (max_speedup := 1 / min(ratios, default=1)) >= MIN_SPEEDUP_RATIO * speedup:
             return estimate
@@ -234,7 +239,7 @@ class StudentSearch:
             )
         return profiles
 
-    def _measure_latency_ratio(self, graph: bytes, seconds: float = _TIMING_SECONDS) -> float:
+    def _measure_latency_ratio(self, graph: bytes, *, is_brief: bool = False) -> float:
         """Of the file that `export` would write, to the teacher's own file."""
         self._check_not_stopped()
         if graph is self.teacher_graph:
@@ -242,7 +247,7 @@ class StudentSearch:
         interface = self._interface
         files = interface.create_teacher_file(self.teacher_graph), interface.create_file(graph)
         teacher_ms, latency_ms = measure_latencies(
-            files, self._setting, seconds, self._metadata.input_shape
+            files, self._setting, 0 if is_brief else _TIMING_SECONDS, self._metadata.input_shape
         )
         return latency_ms / teacher_ms
 

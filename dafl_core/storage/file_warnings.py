@@ -1,6 +1,7 @@
 """The warnings about one file, from its scores, its estimated agreement and its speed."""
 
 from dafl_core.config.limits import MAX_RELIABLE_LOGIT_ERROR
+from dafl_core.config.run_config import RUNTIME_NAMES
 from dafl_core.errors import Message
 from dafl_core.storage.accuracy_drop import find_harmed_class
 from dafl_core.storage.schema import AgreementEstimate, ClassRecall, Evaluation
@@ -82,13 +83,13 @@ def list_estimate_warnings(
     return []
 
 
-def list_speed_warnings(speedup: float | None) -> list[Message]:
+def list_speed_warnings(speedup: float | None, runtime: str = "onnxruntime") -> list[Message]:
     if speedup is None or round(speedup, 2) >= 1:
         return []
     return [
         Message(
             t"This file is slower than the teacher: it runs at {speedup:.2f} times the teacher's "
-            t"speed in ONNX Runtime on this machine."
+            t"speed in {RUNTIME_NAMES[runtime]} on this machine."
         )
     ]
 

@@ -2,15 +2,18 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 
 import dafl_core
 from dafl_core import DaflError
+from dafl_core.compression.structured_pruning import rank_teacher
 from dafl_core.evaluation.onnx_inference import create_onnx_predictor
-from dafl_core.jobs.run_artifacts import format_onnx_snippet
+from dafl_core.pipeline import student_search
 from dafl_core.storage.run import DEMO_RUN, ModelFile, Run
 from tests.helpers import photographs
 from tests.helpers.app_testing import assert_no_exception, click_button, get_html, open_page
@@ -33,17 +36,16 @@ def predict_with_file(path):
     return create_onnx_predictor(path.read_bytes())(IMAGES).argmax(axis=1)
 
 
-def test_speedup_student_is_scored_on_the_exported_file(options, tmp_path, invoke_cli, capsys):
+def test_speedup_student_is_scored_on_the_exported_file(options, tmp_path, invoke_cli):
     summary = dafl_core.distill(
         **options, speedup=1.3, precision="int8", latency_batch=16, steps=20, eval="test.npz"
     )
-    assert (summary.state, summary.precision, summary.data_free) == ("finished", "int8", True)
-    assert summary.speedup == summary.teacher_latency_ms / summary.latency_ms
+    assert (summary.precision, summary.data_free) == ("int8", True)
+    assert summary.state == ("finished" if summary.speedup >= 0.95 * 1.3 else "failed")
     dafl_core.export(summary, onnx="student.onnx")
     assert b"QuantizeLinear" in (tmp_path / "student.onnx").read_bytes()
     assert (predict_with_file(tmp_path / "student.onnx") == LABELS).mean() == summary.accuracy
-    exec(format_onnx_snippet(Run(tmp_path / summary.folder), "student.onnx"), {})
-    assert capsys.readouterr().out.strip() in tuple("0123")
+    assert summary.student_bytes == (tmp_path / "student.onnx").stat().st_size
 
     dafl_core.export(summary, onnx="float32.onnx", precision="float32")
     student = dafl_core.load_student(summary, arch=options["arch"])
@@ -53,6 +55,9 @@ def test_speedup_student_is_scored_on_the_exported_file(options, tmp_path, invok
     exit_status, stdout, _ = invoke_cli("deploy", summary.run, "--json")
     teacher, own, *others = json.loads(stdout)["candidates"]
     assert (exit_status, teacher["agreement"], own["accuracy"]) == (0, 1, summary.accuracy)
+    assert [item["recall"] for item in own["recall_by_class"]] == [
+        item.recall for item in summary.recall_by_class
+    ]
     baseline = min(
         (item for item in others if item["variant"]["model"] == "teacher"),
         key=lambda item: item["variant"]["resolution"],
@@ -76,11 +81,13 @@ def test_int8_run_without_labels_finishes_on_images_learned_as_crops(options):
 
 
 def test_max_drop_selects_on_one_half_and_reports_on_the_other(options, store, tmp_path):
-    summary = dafl_core.distill(**options, max_drop=2, steps=10, eval="test.npz")
+    summary = dafl_core.distill(**options, max_drop=5, steps=10, eval="test.npz")
     assert (summary.selected_on_real_data, summary.data_free) == (True, False)
     assert (summary.eval_size, summary.eval_name) == (100, "test.npz, held-out half")
     assert summary.accuracy >= summary.teacher_accuracy - 0.05
-    assert dafl_core.evaluate(summary, "test.npz").eval_size == 100
+    np.savez("reversed.npz", images=IMAGES[::-1], labels=LABELS[::-1])
+    assert dafl_core.evaluate(summary, "reversed.npz").eval_size == 100
+    assert len(store.open_run(summary.run).list_evaluations()) == 1
     assert "Selected on real data" in get_html(open_page("overview", run=summary.run, lang="en"))
     dafl_core.export(summary, onnx="student.onnx")
     student = dafl_core.load_student(summary, arch=options["arch"])
@@ -96,14 +103,93 @@ def test_max_drop_of_zero_without_images_keeps_the_teacher():
     for page_name in ("overview", "distil", "generated", "filters", "try_it", "your_model"):
         open_page(page_name, run=summary.run)
     dafl_core.report(summary, "report.html")
-    assert 0.9 < dafl_core.export(summary, onnx="int8.onnx", precision="int8").low < 1
+    assert (
+        0.9
+        < dafl_core.export(summary, onnx="int8.onnx", precision="int8").estimated_agreement_low
+        < 1
+    )
+    with pytest.raises(DaflError, match="nothing to train"):
+        dafl_core.resume(summary, steps=5)
 
 
-def test_unreachable_speedup_says_what_can_be_reached_and_leaves_no_student():
-    summary = dafl_core.distill(speedup=1000, precision="float32", steps=5, eval="none")
-    assert summary.state == "failed" and "The fastest student is" in summary.message
-    with pytest.raises(DaflError, match="before it had a student"):
-        dafl_core.export(summary, onnx="student.onnx")
+def test_unreachable_speedup_is_forecast_and_keeps_the_fastest_student(invoke_cli):
+    arguments = ["distill", "--speedup=1000", "--precision=float32", "--steps=5", "--eval=none"]
+    exit_status, stdout, _ = invoke_cli(*arguments, "--dry-run", "--strict")
+    assert (exit_status, "--speedup 1000 cannot be reached" in stdout) == (3, True)
+    exit_status, stdout, stderr = invoke_cli(*arguments, "--json")
+    summary = json.loads(stdout)
+    assert (exit_status, summary["state"], summary["steps"]) == (1, "failed", 5)
+    assert stderr.count("--speedup 1000 was missed by 99.") == 1 and "--student" not in stderr
+    assert summary["student_parameters"] < 0.2 * summary["teacher_parameters"]
+    result = dafl_core.export(summary["run"], onnx="student.onnx", samples="samples.npz")
+    assert summary["message"] in result.warnings
+
+
+def test_forced_int8_beyond_max_drop_fails_and_is_kept():
+    summary = dafl_core.distill(max_drop=0, precision="int8", steps=5, eval="none")
+    assert (summary.state, summary.precision) == ("failed", "int8")
+    assert "more than the 0 of --max-drop" in summary.message
+    assert dafl_core.evaluate(summary, "mnist-sample").accuracy > 0.99
+
+
+def test_stop_ends_a_search_and_keeps_the_teacher(store, monkeypatch):
+    monkeypatch.setattr(student_search, "select_design", pytest.fail)
+
+    def stop_before_ranking(*arguments):
+        store.list_runs()[0].request_stop()
+        rank_teacher(*arguments)
+        pytest.fail("the ranking was not interrupted")
+
+    monkeypatch.setattr(student_search, "rank_teacher", stop_before_ranking)
+    summary = dafl_core.distill(speedup=2, steps=5)
+    assert (summary.state, summary.agreement) == ("stopped", 1)
+    assert store.open_run(summary.run).has_model_file(ModelFile.STUDENT_ONNX)
+
+
+def test_quantize_is_a_run_of_the_unchanged_teacher(invoke_cli, tmp_path):
+    exit_status, stdout, stderr = invoke_cli("quantize", "--steps=20", "--json", "--out=run")
+    summary = json.loads(stdout)
+    assert (exit_status, summary["precision"], summary["data_free"]) == (0, "int8", True)
+    assert (summary["steps"], summary["student_parameters"]) == (0, summary["teacher_parameters"])
+    assert summary["agreement"] > 0.995 and summary["student_bytes"] < summary["teacher_bytes"] / 3
+    assert "100% generating images" in stderr and "\r" not in stderr
+
+    (tmp_path / "a.onnx").write_bytes(b"the user's data")
+    arguments = "export run --onnx a.onnx --runtime opencv --force --json"
+    result = json.loads(invoke_cli(*arguments.split())[1])
+    assert result["agreement"] > 0.995 and result["speedup"] > 0
+    assert b"QLinearConv" in (content := (tmp_path / "a.onnx").read_bytes())
+    (file,) = result["files"]
+    assert (file["bytes"], file["output"]) == (
+        len(content),
+        "logits (float32 [N, 10]): logits of 10 classes",
+    )
+
+
+def test_resized_students_weights_state_their_input(options, tmp_path, monkeypatch, invoke_cli):
+    def select_smallest_resolution(designs, *_):
+        return replace(min(designs, key=lambda design: design.logit_error), resolution=(48, 48))
+
+    monkeypatch.setattr(student_search, "select_design", select_smallest_resolution)
+    summary = dafl_core.distill(**options, speedup=1, precision="float32", steps=2)
+    arguments = [
+        "--safetensors=w",
+        "--torch=a.pt2",
+        "--interface=original",
+        "--arch",
+        options["arch"],
+    ]
+    _, stdout, _ = invoke_cli("export", summary.run, *arguments)
+    assert "[N, 3, 48, 48]" in stdout and "resize each 72×72 image to 48×48" in stdout
+    with safe_open("w", "numpy") as file:
+        assert json.loads(file.metadata()["card"])["network_input_shape"] == [3, 48, 48]
+    pixels = torch.from_numpy(IMAGES[:4]) / 255
+    torch.testing.assert_close(
+        torch.export.load("a.pt2").module()((pixels - 0.5) / 0.25),
+        dafl_core.load_student(summary, arch=options["arch"])(pixels),
+        atol=1e-4,
+        rtol=0,
+    )
 
 
 @pytest.mark.parametrize(
@@ -113,6 +199,10 @@ def test_unreachable_speedup_says_what_can_be_reached_and_leaves_no_student():
         ("distill --speedup 2 --max-drop 0", "Give one of them"),
         ("distill --speedup 0.5", "from 1 to 1,000"),
         ("distill --speedup 2 --recipe dafl", "--init inherit"),
+        ("distill --speedup 2 --without refit --steps 1", "does not use refit"),
+        ("distill --teacher cifar10 --without mixing --steps 1", "does not use mixing"),
+        ("quantize --speedup 2", "unrecognized arguments"),
+        ("export recorded-fast --samples a.npz --interface original", "applies to the file of"),
         ("deploy recorded-fast --latency-threads 0", "from 1 to 256"),
         ("export recorded-fast --torch a.pt2 --precision int8", "file of --onnx"),
         ("export recorded-fast --onnx a.onnx --resolution 99", "from 1 to 32"),

@@ -58,7 +58,7 @@ def test_export_that_became_the_runs_teacher_is_not_replaced():
         ({"onnx": "link"}, "a link"),
         ({"onnx": "run/teacher.onnx"}, "belongs to a run"),
         ({"onnx": "run/name.json"}, "belongs to a run"),
-        ({"samples": "run/snapshots/0.npz"}, "not an earlier export"),
+        ({"samples": "run/snapshots/0.npz", "force": True}, "belongs to a run"),
     ],
 )
 def test_invalid_destination_is_refused(paths, expected, tmp_path):

@@ -35,9 +35,7 @@ FAST_SETTINGS = {"steps": 2, "student": "0.25", "eval": "none"}
 
 def get_variant_configs(kind, has_batch_norm=False, **values):
     sweep_config = SweepConfig.from_mapping({"kind": kind, "seed": 0} | values)
-    trials = sweep_config.create_trials(
-        has_batch_norm=has_batch_norm, has_shared_blocks=has_batch_norm
-    )
+    trials = sweep_config.create_trials(() if has_batch_norm else ("statistics", "blocks"))
     return {trial.variant_name: trial.config for trial in trials}
 
 
@@ -217,7 +215,7 @@ def test_recorded_results_cover_every_trial_of_their_command(kind):
         sweep_config = SweepConfig.from_mapping(
             {name: flags[name] for name in flags if name not in non_config_names}
         )
-        trials = sweep_config.create_trials(has_batch_norm=False, has_shared_blocks=False)
+        trials = sweep_config.create_trials(("statistics", "blocks"))
         assert [(trial.variant_name, trial.config.seed) for trial in trials] == [
             (score.row, score.seed) for score in results.scores
         ]

@@ -11,7 +11,6 @@ from dafl_core.compression.student_designs import PrecisionProfile, SearchSpace,
 from dafl_core.compression.student_factory import describe_student, restore_student
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.config.run_config import RunConfig
-from dafl_core.errors import DaflError
 from dafl_core.models.checkpoints import load_checkpoint, serialize_weights
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.hooks import list_layer_names
@@ -36,21 +35,26 @@ def create_designs():
     ]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_selected_design_reaches_the_speedup_despite_wrong_predictions(seed):
+@pytest.mark.parametrize("seed", range(40))
+def test_selected_design_is_nearly_the_best_despite_wrong_predictions(seed):
     rng = np.random.default_rng(seed)
-    speedup, factor, overhead = rng.uniform((1.2, 0.8, 0), (6, 1.25, 0.05))
+    speedup, overhead, exponent = (
+        rng.uniform((1.2, 0, 0.8), (5, 0.15, 1.2)) if seed else (4, 0.15, 1)
+    )
 
     def measure_ratio(design):
-        return factor * design.latency_ratio + overhead
+        return overhead + (1 - overhead) * design.latency_ratio**exponent
 
-    delivered = 1 / measure_ratio(select_design(create_designs(), speedup, measure_ratio))
-    assert 0.98 * speedup <= delivered <= max(1.15 * speedup, 1 / (0.6 * factor + overhead))
+    designs = create_designs()
+    selected = select_design(designs, speedup, measure_ratio)
+    assert 1 / measure_ratio(selected) >= 0.99 * speedup
+    with_margin = [design for design in designs if 1 / measure_ratio(design) >= 1.06 * speedup]
+    assert selected.logit_error <= min(design.logit_error for design in with_margin)
 
 
-def test_unreachable_speedup_names_the_fastest_measured_one():
-    with pytest.raises(DaflError, match=r"50 cannot be reached.* 7\.7 times"):
-        select_design(create_designs(), 50, lambda design: design.latency_ratio + 0.1)
+def test_unreachable_speedup_gives_the_fastest_design():
+    designs = create_designs()
+    assert select_design(designs, 50, lambda design: design.latency_ratio + 0.1) == designs[-1]
 
 
 def test_designs_predict_the_cost_of_the_network_that_they_describe(tmp_path):

@@ -21,10 +21,17 @@ def test_logit_error_is_the_unexplained_variance_and_ignores_scale_and_offset(se
     assert compute_logit_error(student, teacher, multi_label=True) > 0.24
 
 
-@pytest.mark.parametrize("factor", [0, -1])
-def test_constant_or_inverted_student_has_the_largest_error(factor):
-    teacher = np.random.default_rng(0).standard_normal((50, 3))
-    assert compute_logit_error(factor * teacher, teacher, multi_label=False) == 1
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_constant_inverted_or_infinite_student_has_the_largest_error(multi_label):
+    means = np.array([-12, -3, 4])
+    teacher = np.random.default_rng(0).standard_normal((50, 3)) + means
+    for student in (
+        np.tile(means, (50, 1)),
+        0 * teacher,
+        -teacher,
+        np.where(teacher > 0, teacher, -np.inf),
+    ):
+        assert compute_logit_error(student, teacher, multi_label=multi_label) > 0.999
 
 
 @pytest.mark.parametrize("class_count", [2, 10, 25_000])

@@ -87,7 +87,10 @@ def test_profile_names_each_layer_at_both_precisions(exported):
     expected = {
         name: len(teacher.network.get_submodule(name).weight) for name in list_layer_names(teacher)
     }
-    for content in (graph, quantize_graph(graph, IMAGES[:1])):
+    for content in (
+        graph,
+        *(quantize_graph(graph, IMAGES[:1], name) for name in ("onnxruntime", "opencv")),
+    ):
         layers = profile_layers(content, LatencySetting(batch_size=2))
         assert {layer.name: layer.width for layer in layers} == expected
         assert all(layer.latency_ms > 0 for layer in layers)

@@ -5,7 +5,12 @@ import pytest
 
 from dafl_core.data.dataset import ImageDataset
 from dafl_core.errors import DaflError
-from dafl_core.evaluation.evaluator import compare_models, evaluate_student, evaluate_teacher
+from dafl_core.evaluation.evaluator import (
+    create_evaluation,
+    evaluate_student,
+    evaluate_teacher,
+    run_teacher,
+)
 
 # Sorted by class; every pixel of an image equals its label.
 LABELS = np.arange(4).repeat(256)
@@ -21,6 +26,13 @@ DATASET = ImageDataset(
 def create_predictor(predicted_classes):
     """Predicts `predicted_classes[label]` for an image of class `label`."""
     return lambda images: np.eye(4)[predicted_classes][images[:, 0, 0, 0]]
+
+
+def compare_models(student, teacher, dataset):
+    teacher_evaluation = run_teacher(teacher, dataset)
+    return create_evaluation(
+        evaluate_student(student, teacher_evaluation).student, teacher_evaluation
+    )
 
 
 def test_teacher_evaluation_has_accuracy_class_means_and_online_subset():
@@ -48,10 +60,13 @@ def test_disagreements_are_sampled_from_every_class():
 
 
 def test_comparison_separates_accuracy_from_agreement():
-    result, _ = compare_models(
-        create_predictor([0, 0, 0, 0]), create_predictor([0, 1, 2, 0]), DATASET
-    )
+    result = compare_models(create_predictor([0, 0, 0, 0]), create_predictor([0, 1, 2, 0]), DATASET)
     assert (result.accuracy, result.teacher_accuracy, result.agreement) == (0.25, 0.75, 0.5)
+    recalls = [
+        (item.recall, item.teacher_recall, item.lost_count / item.count)
+        for item in result.recall_by_class
+    ]
+    assert recalls == [(1, 1, 0), (0, 1, 1), (0, 1, 1), (0, 0, 0)]
 
 
 def test_swapped_classes_are_named():
@@ -68,7 +83,7 @@ def test_ordinary_errors_give_no_warning(predicted_classes):
 
 @pytest.mark.parametrize(("classes", "text"), [([0, 0, 0, 0], "chance"), ([0, 1, 0, 0], "only")])
 def test_comparison_warns_of_low_teacher_accuracy(classes, text):
-    result, _ = compare_models(create_predictor(classes), create_predictor(classes), DATASET)
+    result = compare_models(create_predictor(classes), create_predictor(classes), DATASET)
     assert text in result.warnings[0]
 
 
@@ -91,8 +106,12 @@ def test_multi_label_metrics_are_means_over_labels():
     def predict_first_label(images):
         return predict_targets(images) - [0, 1]
 
-    result, _ = compare_models(predict_first_label, predict_targets, dataset)
+    result = compare_models(predict_first_label, predict_targets, dataset)
     assert (result.accuracy, result.teacher_accuracy, result.warnings) == (0.75, 1, [])
+    assert [(item.count, item.recall) for item in result.recall_by_class] == [
+        (dataset.size / 2, 1),
+        (dataset.size / 2, 0),
+    ]
     evaluation = evaluate_teacher(predict_targets, dataset, 2, dataset.size)
     assert evaluation.compute_online_class_accuracy(predict_first_label(IMAGES)).tolist() == [
         1,
