@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from dafl_core.reporting import evaluation_views, html, run_views, sample_views
+from dafl_core.reporting import evaluation_views, html, result_panels, run_views, sample_views
 from dafl_core.reporting.method_diagram import build_method_diagram
 from dafl_core.storage.arrays import read_last_snapshot
 from dafl_core.storage.queries import (
@@ -26,9 +26,9 @@ with render_page("overview") as page:
         evaluations = run.list_evaluations()
         samples_key = "overview.generated" if has_teacher_weights else "overview.samples"
         render_html(
-            run_views.build_accuracy_panel(run, baseline, translate),
+            result_panels.build_accuracy_panel(run, baseline, translate),
             html.build_panel(translate(samples_key), samples),
-            run_views.build_cost_panel(run, translate),
+            result_panels.build_cost_panel(run, translate),
         )
         if len(evaluations) > 1:
             render_html(evaluation_views.build_evaluations_table(evaluations, translate))

@@ -116,10 +116,11 @@ def render_race(page: PageContext, deployment: Deployment, candidate: Candidate)
         render_html(deployment_views.build_race(names, [0, 0], 0, translate))
         if is_clicked:
             builder, input_shape = VariantBuilder(page.run), page.run.metadata.input_shape
-            files = [builder.build_file(item.variant) for item in racers]
-            race = iterate_race(files, deployment.setting, _RACE_SECONDS, input_shape)
-            for progress, counts in race:
-                render_html(deployment_views.build_race(names, counts, progress, translate))
+            with display_user_errors(), file_cache.convert_file_errors():
+                files = [builder.build_file(item.variant) for item in racers]
+                race = iterate_race(files, deployment.setting, _RACE_SECONDS, input_shape)
+                for progress, counts in race:
+                    render_html(deployment_views.build_race(names, counts, progress, translate))
 
 
 def render_deployment(page: PageContext, deployment: Deployment) -> None:

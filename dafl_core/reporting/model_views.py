@@ -2,7 +2,7 @@
 
 from markupsafe import Markup
 
-from dafl_core.reporting import html, run_views
+from dafl_core.reporting import html, result_panels, run_views
 from dafl_core.reporting.i18n import Translator
 from dafl_core.storage.schema import RunEstimate
 
@@ -35,5 +35,5 @@ def build_estimate(estimate: RunEstimate, translate: Translator) -> list[Markup]
         *build_check_warnings(estimate, translate),
         html.build_notice(" ".join(sentences)),
         *(html.build_notice(translate.format_message(note)) for note in estimate.notes),
-        html.build_container("stats", *run_views.build_cost_metrics(estimate, translate)),
+        html.build_container("stats", *result_panels.build_cost_metrics(estimate, translate)),
     ]

@@ -7,7 +7,14 @@ from markupsafe import Markup
 
 from dafl_core.config.options import format_flag, format_value
 from dafl_core.evaluation.class_statistics import MIN_AVERAGED_IMAGE_COUNT
-from dafl_core.reporting import evaluation_views, filter_views, html, run_views, sample_views
+from dafl_core.reporting import (
+    evaluation_views,
+    filter_views,
+    html,
+    result_panels,
+    run_views,
+    sample_views,
+)
 from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.live_view import build_live_view, build_progress
 from dafl_core.reporting.method_diagram import build_method_diagram
@@ -36,8 +43,8 @@ def render_report(store: RunStore, run: Run, translate: Translator) -> str:
     ]
     if run.has_started:
         sections += [
-            run_views.build_accuracy_panel(run, find_noise_baseline(store, run), translate),
-            run_views.build_cost_panel(run, translate),
+            result_panels.build_accuracy_panel(run, find_noise_baseline(store, run), translate),
+            result_panels.build_cost_panel(run, translate),
             *run_views.build_run_notes(run, translate),
         ]
     if evaluations := run.list_evaluations():

@@ -54,7 +54,7 @@ def render_onnx_options(page: PageContext, options: ExportOptions) -> ExportOpti
             "interface": file_cache.get_default_interface(run),
             "runtime": run.config.runtime,
         }
-    values = {}
+    values: dict[str, Any] = {}
     with st.container(horizontal=True, gap="xsmall"):
         for name, choices in (("interface", INTERFACES), ("runtime", RUNTIMES)):
             value = st.selectbox(

@@ -1,12 +1,14 @@
 """The files of `dafl export`, cached, as creating one can quantize a model or import torch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import replace
 from dataclasses import dataclass, field
 
 import streamlit as st
 
 from dafl_core.deployment.contract import Contract, format_onnx_snippet
-from dafl_core.errors import DaflError, Message, describe_os_error
+from dafl_core.errors import DaflError, Message, describe_os_error, summarize_exception
 from dafl_core.jobs.export_formats import FILE_CREATORS, ExportOptions, FileContent
 from dafl_core.jobs.model_files import get_interface
 from dafl_core.storage.run import Run
@@ -26,6 +28,21 @@ _cache_description = st.cache_resource(
 )
 
 
+@contextmanager
+def convert_file_errors() -> Iterator[None]:
+    """Raises a DaflError for any failure to build or run a file, such as from a damaged graph."""
+    try:
+        yield
+    except DaflError:
+        raise
+    except OSError as error:
+        raise DaflError(describe_os_error(error)) from error
+    except Exception as error:  # onnx's and protobuf's exception classes have no common base class
+        raise DaflError(
+            t"The file cannot be created from this run's models: {summarize_exception(error)}."
+        ) from error
+
+
 @dataclass(frozen=True, kw_only=True)
 class FileDescription:
     """With an `error`, there is no file."""
@@ -43,7 +60,8 @@ class FileDescription:
 )
 def get_file(run: Run, format_name: str, options: ExportOptions) -> FileContent:
     """`format_name` is a key of FILE_CREATORS."""
-    return replace(FILE_CREATORS[format_name](run, options), graph=b"")
+    with convert_file_errors():
+        return replace(FILE_CREATORS[format_name](run, options), graph=b"")
 
 
 @_cache_description
@@ -53,14 +71,13 @@ def describe_file(run: Run, format_name: str, options: ExportOptions) -> FileDes
         file = get_file(run, format_name, options)
     except DaflError as error:
         return FileDescription(error=error.message)
-    except OSError as error:
-        return FileDescription(error=describe_os_error(error))
     return FileDescription(contract=file.contract, warnings=file.warnings)
 
 
 @_cache_description
 def get_default_interface(run: Run) -> str:
-    return get_interface(run).default_name
+    with convert_file_errors():
+        return get_interface(run).default_name
 
 
 @_cache_description

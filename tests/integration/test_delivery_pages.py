@@ -103,6 +103,13 @@ def test_failed_file_is_a_warning_and_is_created_again_only_on_request(
     assert len(calls) == 2 and "student.onnx" in downloads
 
 
+def test_damaged_graph_is_a_warning_in_the_download_and_the_race(store):
+    run = copy_recorded_run(store)
+    run.write_model_file(ModelFile.STUDENT_ONNX, b"damaged")
+    app = assert_no_exception(click_button(open_page("deploy", run=run.id), "Start the race").run())
+    assert get_html(app).count('role="alert"') == 2
+
+
 def test_trial_exports_its_graphs_only_on_request(store, downloads):
     run = copy_recorded_run(store)
     run.delete_model_file(ModelFile.STUDENT_ONNX)

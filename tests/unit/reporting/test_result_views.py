@@ -24,7 +24,9 @@ EVALUATION = Evaluation(
 
 
 def create_recall(name, recall):
-    return ClassRecall(name=name, count=5, recall=recall, teacher_recall=1, lost_count=0)
+    return ClassRecall(
+        name=name, count=5, recall=recall, teacher_recall=1, lost_count=round(5 * (1 - recall))
+    )
 
 
 @pytest.mark.parametrize("class_count", [2, 1000])
