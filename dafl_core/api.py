@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dafl_core import jobs, pipeline, reporting
 from dafl_core.config.run_config import RunConfig
 from dafl_core.config.sweep_config import GRID, SweepConfig
-from dafl_core.errors import DaflError
+from dafl_core.errors import DaflError, attribute_errors_to
 from dafl_core.jobs.run_job import RunCallback, RunRequest, estimate_run, execute_run
 from dafl_core.jobs.sweep_job import execute_sweep
 from dafl_core.storage.export_result import ExportResult
@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 
 type RunReference = RunSummary | str | Path
 
+_convert_os_errors = attribute_errors_to(None)
 
+
+@_convert_os_errors
 def distill(
     *, out: str | Path | None = None, callback: RunCallback | None = None, **settings: Any
 ) -> RunSummary:
@@ -40,6 +43,7 @@ def distill(
     return summarize_run(execute_run(get_default_store(), request, callback))
 
 
+@_convert_os_errors
 def quantize(
     *, out: str | Path | None = None, callback: RunCallback | None = None, **settings: Any
 ) -> RunSummary:
@@ -49,6 +53,7 @@ def quantize(
     return summarize_run(execute_run(get_default_store(), request, callback))
 
 
+@_convert_os_errors
 def resume(
     run: RunReference,
     *,
@@ -64,6 +69,7 @@ def resume(
     return summarize_run(execute_run(get_default_store(), request, callback))
 
 
+@_convert_os_errors
 def sweep(
     *, out: str | Path | None = None, ray: str | None = None, **settings: Any
 ) -> list[RunSummary]:
@@ -71,6 +77,7 @@ def sweep(
     return [summarize_run(run) for run in _execute_sweep(GRID, out, ray, settings).list_runs()]
 
 
+@_convert_os_errors
 def experiment(
     name: str, *, out: str | Path | None = None, ray: str | None = None, **settings: Any
 ) -> SweepResults:
@@ -81,6 +88,7 @@ def experiment(
     raise DaflError(t"No trial finished. The causes are in the runs of {executed_sweep.directory}.")
 
 
+@_convert_os_errors
 def forecast(*, callback: RunCallback | None = None, **settings: Any) -> RunEstimate:
     """Validates all input, and measures the student's size and speed, without creating a run."""
     return estimate_run(
@@ -88,16 +96,19 @@ def forecast(*, callback: RunCallback | None = None, **settings: Any) -> RunEsti
     )
 
 
+@_convert_os_errors
 def evaluate(run: RunReference, data: str | Path, *, classes: str | None = None) -> Evaluation:
     """Evaluates a run's student and teacher on labeled images, and stores the result."""
     return jobs.evaluation_job.evaluate_run(get_default_store(), _open_run(run), str(data), classes)
 
 
+@_convert_os_errors
 def remove_evaluation(run: RunReference, eval_id: str) -> None:
     """Removes what `evaluate` stored, with its warnings. `eval_id` is that of its result."""
     jobs.evaluation_job.remove_evaluation(_open_run(run), eval_id)
 
 
+@_convert_os_errors
 def export(
     run: RunReference,
     *,
@@ -136,6 +147,7 @@ def export(
     )
 
 
+@_convert_os_errors
 def deploy(
     run: RunReference,
     *,
@@ -160,6 +172,7 @@ def deploy(
     )
 
 
+@_convert_os_errors
 def report(run: RunReference, html: str | Path, *, language: str = "en") -> None:
     """Writes a single-file report that opens offline."""
     store, opened_run = get_default_store(), _open_run(run)
@@ -169,11 +182,13 @@ def report(run: RunReference, html: str | Path, *, language: str = "en") -> None
     write_output(store, path, content.encode())
 
 
+@_convert_os_errors
 def list_runs() -> list[RunSummary]:
     """The store's readable runs, newest first."""
     return summarize_store(get_default_store())[0]
 
 
+@_convert_os_errors
 def load_student(
     run: RunReference,
     *,

@@ -69,7 +69,7 @@ def format_template(template: str, values: Sequence[str]) -> str:
 
 
 @contextmanager
-def attribute_errors_to(field: str) -> Iterator[None]:
+def attribute_errors_to(field: str | None) -> Iterator[None]:
     """Sets `field` on a DaflError that has none, and converts an OSError into one."""
     try:
         yield

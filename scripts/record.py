@@ -23,7 +23,8 @@ import numpy as np
 from msgspec.structs import asdict
 
 import dafl_core
-from dafl_core.cli.progress import SweepProgress, format_sweep_results
+from dafl_core.cli.console import format_sweep_results
+from dafl_core.cli.progress import SweepProgress
 from dafl_core.config.bundled import BUNDLED_TEACHERS
 from dafl_core.config.run_config import RunConfig
 from dafl_core.config.sweep_config import SweepConfig

@@ -174,6 +174,7 @@ def handle_pretrain(
         result = pipeline.pretrain_teacher(
             plan, output_path, device=device, seed=seed, on_epoch_end=show_epoch
         )
+    console.print_warnings(result["notes"])
     text = f"Wrote {output_path}."
     if eval_dataset:
         text += " Accuracy {accuracy:.2%} on {eval_name} ({eval_size:,} images).".format(**result)

@@ -4,7 +4,9 @@ import argparse
 import io
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -22,7 +24,8 @@ from dafl_core.config.run_config import (
     RunConfig,
 )
 from dafl_core.config.sweep_config import AXES, EXPERIMENT_SEEDS, EXPERIMENTS, VARIANT_FIELDS
-from dafl_core.errors import DaflError, describe_os_error
+from dafl_core.errors import DaflError, describe_os_error, summarize_exception
+from dafl_core.storage.store import get_default_store
 
 _BUDGET_NAMES = ("seconds", "steps")
 
@@ -46,6 +49,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return commands.INTERRUPTED_EXIT_STATUS
+    except Exception as error:  # noqa: BLE001 - a fault of this package or of the user's code
+        message = f"{type(error).__name__}: {summarize_exception(error)}."
+        with suppress(OSError):
+            path = get_default_store().write_error_log(traceback.format_exc())
+            message += f" The traceback is in {path}."
     print("error:", console.escape_control_characters(message), file=sys.stderr)
     return 1
 

@@ -7,12 +7,14 @@ from onnx import helper
 
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.deployment.interface import FileInterface
+from dafl_core.errors import Message
+from dafl_core.storage.schema import TeacherInterface
 
 _SCORE_KINDS = {
-    None: "logits",
-    "softmax": "softmax probabilities",
-    "log_softmax": "log-probabilities",
-    "sigmoid": "sigmoid probabilities",
+    None: Message("logits"),
+    "softmax": Message("softmax probabilities"),
+    "log_softmax": Message("log-probabilities"),
+    "sigmoid": Message("sigmoid probabilities"),
 }
 _ONNX_SNIPPET = """\
 import numpy, onnxruntime
@@ -25,8 +27,8 @@ print(outputs[0])"""
 
 @dataclass(frozen=True)
 class Contract:
-    input: str
-    output: str
+    input: Message
+    output: Message
 
 
 def describe_onnx_file(content: bytes, interface: FileInterface, name: str) -> Contract:
@@ -34,33 +36,37 @@ def describe_onnx_file(content: bytes, interface: FileInterface, name: str) -> C
     graph, metadata = onnx.load_from_string(content).graph, interface.metadata
     input_name = interface.get_graph_input(name).name
     (port,) = (port for port in graph.input if port.name == input_name)
-    outputs = ", ".join(map(_format_port, graph.output))
-    scores = describe_scores(None, metadata.class_count)
-    if name == "original" and (teacher := interface.teacher):
-        scores = describe_scores(
-            teacher.activation, 1 if teacher.has_single_logit else metadata.class_count
-        )
-        if [port.name for port in graph.output] != [teacher.scores.name]:
-            scores = "as the teacher's"
+    teacher = interface.teacher if name == "original" else None
+    scores = describe_scores(metadata, teacher)
+    if teacher and [port.name for port in graph.output] != [teacher.scores.name]:
+        scores = Message("as the teacher's")
     return Contract(
-        f"{_format_port(port)}: {describe_values(metadata, name)}", f"{outputs}: {scores}"
+        Message(t"{_format_port(port)}: {describe_values(metadata, name)}"),
+        Message(t"{', '.join(map(_format_port, graph.output))}: {scores}"),
     )
 
 
-def describe_values(metadata: ModelMetadata, interface_name: str) -> str:
+def describe_values(metadata: ModelMetadata, interface_name: str) -> Message:
     """The values of an input tensor."""
     is_original = interface_name == "original"
     order = metadata.channel_order.upper() if is_original else "RGB"
-    channels = {1: "grey", 3: order, 4: "RGBA"}[metadata.input_shape[0]]
-    text = f"{channels} pixels from 0 to {metadata.pixel_range if is_original else 1}"
+    channels = {1: Message("grey"), 3: order, 4: "RGBA"}[metadata.input_shape[0]]
+    maximum = metadata.pixel_range if is_original else 1
     if not is_original or (set(metadata.mean), set(metadata.std)) == ({0}, {1}):
-        return f"{text}, not normalised"
+        return Message(t"{channels} pixels from 0 to {maximum}, not normalised")
     mean, std = (",".join(f"{x:g}" for x in values) for values in (metadata.mean, metadata.std))
-    return f"{text}, normalised by the caller with mean {mean} and std {std}"
+    return Message(
+        t"{channels} pixels from 0 to {maximum}, normalised by the caller with mean {mean} and "
+        t"std {std}"
+    )
 
 
-def describe_scores(activation: str | None, width: int) -> str:
-    return f"{_SCORE_KINDS[activation]} of " + ("class 1" if width == 1 else f"{width} classes")
+def describe_scores(metadata: ModelMetadata, teacher: TeacherInterface | None) -> Message:
+    """Without `teacher`, those of the `pixels` interface."""
+    kind = _SCORE_KINDS[teacher.activation if teacher else None]
+    if teacher and teacher.has_single_logit:
+        return Message(t"{kind} of class 1")
+    return Message(t"{kind} of {metadata.class_count} classes")
 
 
 def format_onnx_snippet(interface: FileInterface, name: str, path: str) -> str:

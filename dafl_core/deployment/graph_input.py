@@ -24,7 +24,7 @@ class GraphInput:
     image_shape: ImageShape
     is_channels_last: bool
     has_dynamic_batch: bool = False
-    has_dynamic_size: bool = False
+    dynamic_sides: tuple[bool, bool] = (False, False)  # the height and the width
 
     def create_feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
         """The inputs of `InferenceSession.run`, from [N, C, H, W]."""
@@ -95,5 +95,8 @@ def resolve_graph_input(graph: onnx.GraphProto, input_shape: ImageShape | None) 
         image_shape=image_shape,
         is_channels_last=is_channels_last,
         has_dynamic_batch=not sizes[0],
-        has_dynamic_size=len(sizes) > 2 and 0 in declared_shape[1:],
+        dynamic_sides=(
+            len(sizes) > 2 and not declared_shape[1],
+            len(sizes) > 2 and not declared_shape[2],
+        ),
     )

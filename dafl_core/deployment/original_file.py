@@ -1,6 +1,7 @@
 """Reads the teacher's own ONNX file: where its class scores are, and whether a file equals it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,11 @@ from onnx import helper
 
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.deployment.graph_input import resolve_graph_input
+from dafl_core.deployment.interface import FileInterface
 from dafl_core.deployment.layers import list_required_nodes
 from dafl_core.deployment.legacy_operators import upgrade_legacy_operators
 from dafl_core.deployment.port_restoration import ACTIVATION_OPERATORS
-from dafl_core.errors import DaflError, summarize_exception
+from dafl_core.errors import DaflError, Message, summarize_exception
 from dafl_core.evaluation.onnx_inference import create_session
 from dafl_core.storage.schema import TeacherInterface, TensorSpec
 
@@ -100,8 +102,8 @@ def run_file(
     content: bytes, metadata: ModelMetadata, interface: str, image_count: int = _TEST_IMAGE_COUNT
 ) -> list[dict[str, Any]]:
     """Each test batch's outputs by name."""
-    feeds = create_test_feeds(content, metadata, interface, image_count)
     session = create_session(content)
+    feeds = create_test_feeds(content, metadata, interface, image_count)
     names = [port.name for port in session.get_outputs()]
     try:
         return [dict(zip(names, session.run(None, feed), strict=True)) for feed in feeds]
@@ -124,6 +126,30 @@ def check_equal_outputs(content: bytes, original_file: bytes, metadata: ModelMet
                 raise DaflError(
                     t"The output {name} of the exported teacher differs from that of your file."
                 )
+
+
+def list_size_warnings(interface: FileInterface, teacher_graph: bytes) -> list[Message]:
+    """Repeats `check_equal_outputs` at another size, if the user's file takes one."""
+    metadata, original_file = interface.metadata, interface.original_file
+    if not original_file or not any(dynamic_sides := interface.get_graph_input().dynamic_sides):
+        return []
+    channel_count, *size = metadata.input_shape
+    height, width = (side * (1 + flag) for side, flag in zip(size, dynamic_sides, strict=True))
+    larger = replace(metadata, input_shape=(channel_count, height, width))
+    try:
+        run_file(original_file, larger, "original")
+    except DaflError:
+        return []  # the size is dynamic only in its declaration
+    try:
+        check_equal_outputs(interface.create_file(teacher_graph), original_file, larger)
+    except DaflError:
+        return [
+            Message(
+                t"The exported teacher equals your file at {size[0]}×{size[1]} pixels, but not at "
+                t"{height}×{width}. Give the student images of the first size."
+            )
+        ]
+    return []
 
 
 def list_checked_outputs(content: bytes, metadata: ModelMetadata, interface: str) -> list[str]:

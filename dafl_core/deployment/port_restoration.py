@@ -50,7 +50,7 @@ def restore_ports(
         prefix += "_"
     model = onnx.compose.add_prefix(model, prefix, rename_nodes=False)
     inputs, outputs = _NodeBuilder(f"{prefix}input/"), _NodeBuilder(f"{prefix}output/")
-    resizes = graph_input.has_dynamic_size and not accepts_any_size(graph)
+    resizes = any(graph_input.dynamic_sides) and not accepts_any_size(graph)
     inputs.convert_images(graph_input, prefix + ONNX_INPUT_NAME, resizes=resizes)
     outputs.convert_logits(prefix + ONNX_OUTPUT_NAME, teacher)
     for name, spec in other_outputs.items():

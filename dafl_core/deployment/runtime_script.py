@@ -44,7 +44,8 @@ def main(runtime: str, directory: Path, thread_count: int) -> None:
     load_model = {"opencv": load_in_opencv, "openvino": load_in_openvino}[runtime]
     with np.load(directory / "input.npz") as arrays:
         images, output_name = arrays["images"], str(arrays["output_name"])
-    run_model, durations = load_model(directory / "model.onnx", output_name, thread_count), []
+    run_model = load_model(directory / "model.onnx", output_name, thread_count)
+    durations: list[float] = []
     while len(durations) < _MIN_CALL_COUNT or sum(durations) < _MIN_SECONDS:
         start_time = time.perf_counter()
         output = run_model(images)

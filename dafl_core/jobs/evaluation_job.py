@@ -102,7 +102,7 @@ def _find_own_data(store: RunStore, run: Run) -> str | None:
 def _get_selection_hashes(store: RunStore, run: Run) -> np.ndarray:
     if stored := read_optional_arrays(run, SelectionImages):
         return stored.hashes
-    # A run of 0.2.0 stores only the name of its images.
+    # Format 2 stores only the name of the images.
     if run.config.selects_on_real_data and (data := _find_own_data(store, run)):
         dataset = open_dataset(data, run.metadata, store.downloads_directory)
         return dataset.select_half().compute_hashes()

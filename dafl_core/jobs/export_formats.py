@@ -91,7 +91,7 @@ def create_pt2_file(run: Run, options: ExportOptions) -> FileContent:
     if options.model != "student":
         raise DaflError(t"--model: expected student for --torch; got {options.model!r}.")
     name, metadata = options.interface or "pixels", run.metadata
-    scores = describe_scores(None, metadata.class_count)
+    scores = describe_scores(metadata, None)
     if name == "pixels":
         content = get_model_bytes(run, ModelFile.STUDENT_PT2)
     elif run.config.has_onnx_teacher:
@@ -101,9 +101,8 @@ def create_pt2_file(run: Run, options: ExportOptions) -> FileContent:
         )
     else:
         content, outputs = pipeline.export_original_pt2(run, **options.code_overrides)
-        width = 1 if outputs.has_single_logit else metadata.class_count
-        scores = f"{describe_scores(outputs.activation, width)}, in the teacher's form"
-    image = f"float32 [N, {_format_shape(metadata.input_shape)}]: {describe_values(metadata, name)}"
+        scores = Message(t"{describe_scores(metadata, outputs)}, in the teacher's form")
+    image = _describe_input(metadata.input_shape, describe_values(metadata, name))
     return FileContent(content, Contract(image, scores), name)
 
 
@@ -116,8 +115,8 @@ def create_weights_file(run: Run, options: ExportOptions) -> FileContent:
     values = describe_values(metadata, "original")
     if shape != metadata.input_shape:
         (height, width), (new_height, new_width) = metadata.input_shape[1:], shape[1:]
-        note = f"resize each {height}×{width} image to {new_height}×{new_width} (bilinear)"
-        values += f"; {note}"
+        note = Message(t"resize each {height}×{width} image to {new_height}×{new_width} (bilinear)")
+        values = Message(t"{values}; {note}")
         with (
             run.report_corruption(weights_file),
             safe_open(run.get_model_path(weights_file), "numpy") as file,
@@ -126,8 +125,8 @@ def create_weights_file(run: Run, options: ExportOptions) -> FileContent:
         card |= {"network_input_shape": shape, "network_input_note": note}
         header = {SAFETENSORS_METADATA_KEY: json.dumps(card)}
         content = safetensors.numpy.save(safetensors.numpy.load(content), header)
-    image = f"float32 [N, {_format_shape(shape)}]: {values}"
-    return FileContent(content, Contract(image, "what the bare network returns"))
+    image = _describe_input(shape, values)
+    return FileContent(content, Contract(image, Message("what the bare network returns")))
 
 
 def create_samples_file(run: Run, _options: ExportOptions) -> FileContent:
@@ -142,6 +141,11 @@ def format_pt2_snippet(run: Run, path: str, interface_name: str = "pixels") -> s
         metadata_file=PT2_METADATA_FILE,
         values=describe_values(run.metadata, interface_name),
     )
+
+
+def _describe_input(shape: tuple[int, ...], values: Message) -> Message:
+    port = f"float32 [N, {_format_shape(shape)}]"
+    return Message(t"{port}: {values}")
 
 
 def _format_shape(shape: tuple[int, ...]) -> str:

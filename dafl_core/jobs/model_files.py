@@ -41,7 +41,7 @@ def get_graph(run: Run, model: str, precision: str, runtime: str | None = None) 
 
 
 def get_interface(run: Run, *, is_required: bool = False) -> FileInterface:
-    """A run of 0.2.0 stores none. It is derived if `is_required`, or from an ONNX teacher."""
+    """Formats 1 and 2 store none. It is derived if `is_required`, or for an ONNX file."""
     if (outputs := run.read_interface()) is not None:
         has_file = run.has_model_file(ModelFile.ORIGINAL_ONNX)
         original_file = run.read_model_file(ModelFile.ORIGINAL_ONNX) if has_file else None

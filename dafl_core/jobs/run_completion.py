@@ -8,6 +8,7 @@ from dafl_core.evaluation.evaluator import PredictFunction
 from dafl_core.jobs.graph_variants import VariantBuilder
 from dafl_core.jobs.model_files import create_run_predictor
 from dafl_core.jobs.variant_selection import select_variant
+from dafl_core.storage.file_warnings import describe_missing_outputs
 from dafl_core.storage.run import Run
 
 # Long enough to outlast a burst of other work, as the result is held against --speedup.
@@ -31,6 +32,12 @@ def deliver_student(
             recorder.replace_student(variant)
             pipeline.export_graphs(run, teacher, prepared.trainer.student)
         run.write_model_file(run.student_graph_file, graph)
+    estimate, student = run.estimate, run.get_stored_variant("student")
+    if estimate.is_student_teacher and student.resolution == teacher.resolution:
+        # Such a file has every output of the teacher.
+        template = describe_missing_outputs([]).template
+        warnings = [item for item in estimate.student_warnings if item.template != template]
+        run.set_estimate(replace(estimate, student_warnings=warnings))
     return create_run_predictor(run, run.student_graph_file)
 
 

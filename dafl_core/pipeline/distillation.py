@@ -12,6 +12,7 @@ from dafl_core.config.limits import HALF_FLOP_RATIO
 from dafl_core.config.run_config import RunConfig
 from dafl_core.deployment.interface import FileInterface
 from dafl_core.deployment.latency import measure_latencies
+from dafl_core.deployment.original_file import list_size_warnings
 from dafl_core.errors import DaflError, Message, attribute_errors_to
 from dafl_core.evaluation.evaluator import TeacherEvaluation
 from dafl_core.exporters.graph_export import GraphExporter, check_exportable
@@ -124,9 +125,11 @@ def _prepare_interface(
             t"return logits, and cannot replace yours."
         )
         return FileInterface(inputs.metadata, None), None, [warning]
+    warnings = list_size_warnings(interface, teacher_graph) if teacher_graph else []
     is_replacement = interface.original_file and not config.keeps_teacher
-    names = interface.list_teacher_only_outputs() if is_replacement else []
-    return interface, teacher_graph, [describe_missing_outputs(names)] if names else []
+    if is_replacement and (names := interface.list_teacher_only_outputs()):
+        warnings.append(describe_missing_outputs(names))
+    return interface, teacher_graph, warnings
 
 
 def _estimate_run(

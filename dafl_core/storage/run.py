@@ -351,7 +351,7 @@ class Run(JobDirectory):
             self.write_file(STATUS_FILE, archive.read(members[STATUS_FILE]))
 
     def _derive_own_evaluations(self) -> list[Evaluation]:
-        """A run of 0.2.0 or earlier stores its own scores only in its status."""
+        """Formats 1 and 2 store a run's own scores only in its status."""
         if (metrics := self.status.final_metrics) is None or metrics.accuracy is None:
             return []
         estimate = self.estimate

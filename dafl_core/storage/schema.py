@@ -15,7 +15,7 @@ from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import Message
 
 # Each format so far only adds optional keys and files, so older ones are read without migration.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # Where a ModelMetadata is stored inside a safetensors file and inside a .pt2 archive.
 SAFETENSORS_METADATA_KEY = "card"
 PT2_METADATA_FILE = "card.json"
@@ -313,7 +313,7 @@ class Evaluation(Struct, frozen=True, kw_only=True):
     eval_size: int
     warnings: list[Message] = field(default_factory=list)
     recall_by_class: list[ClassRecall] = field(default_factory=list)  # of classes with an image
-    eval_id: str = ""  # a hash of the images, in any order; empty in a run of 0.2.0
+    eval_id: str = ""  # a hash of the images, in any order; empty in format 2
     is_own: bool = False  # made by the run itself, from --eval
 
     @property

@@ -158,6 +158,12 @@ class RunStore:
             write_atomically(path, content)
         return path
 
+    def write_error_log(self, text: str) -> Path:
+        """For an unexpected error outside a run. It replaces the previous one."""
+        self.root_directory.mkdir(parents=True, exist_ok=True)
+        write_atomically(path := self.root_directory / "error.log", text.encode(errors="replace"))
+        return path
+
     def _move_to_trash(self, directory: Path, parent: Path) -> None:
         """Also empties the trash of what was deleted more than a week ago."""
         if not directory.exists():

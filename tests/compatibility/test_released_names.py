@@ -71,6 +71,6 @@ def test_api_example_runs(tmp_path, monkeypatch):
 def test_pt2_example_runs(released_store, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     dafl_core.export("residual", torch="student.pt2")
-    example = next(text for text in read_python_examples("your-model.md") if "student.pt2" in text)
+    example = next(text for text in read_python_examples("export.md") if "student.pt2" in text)
     exec(example.replace("3, 32, 32", "3, 8, 8"), namespace := {})
     assert (namespace["logits"].shape, namespace["class_names"]) == ((1, 3), ["0", "1", "2"])

@@ -41,6 +41,10 @@ def create_four_channel_cnn():
     return create_sequential_cnn(4, 100)
 
 
+def create_four_class_cnn():
+    return create_sequential_cnn(3, 4)
+
+
 def create_1000_class_cnn():
     return create_sequential_cnn(3, 1000)
 

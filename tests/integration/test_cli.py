@@ -240,3 +240,10 @@ def test_help_prints_in_a_legacy_code_page():
         "distill", "--help", env=os.environ | {"PYTHONIOENCODING": "cp1252"}, errors="replace"
     )
     assert (process.returncode, "--alpha" in process.stdout) == (0, True)
+
+
+def test_unexpected_error_is_one_line_with_its_traceback_in_a_file(invoke_cli, store, monkeypatch):
+    monkeypatch.setattr(dafl_core.api, "report", lambda *_, **__: 1 / 0)
+    exit_status, _, stderr = invoke_cli("report", "recorded-fast", "--html=a.html")
+    assert (exit_status, stderr.count("\n"), "ZeroDivisionError" in stderr) == (1, 1, True)
+    assert "Traceback" in (store.root_directory / "error.log").read_text()

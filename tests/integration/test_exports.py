@@ -9,6 +9,7 @@ import pytest
 import dafl_core
 from dafl_core import DaflError
 from dafl_core.storage.run import DEMO_NOISE_RUN, DEMO_RUN
+from tests.helpers import onnx_teachers as teachers
 
 
 @pytest.fixture(autouse=True)
@@ -85,3 +86,24 @@ def test_real_training_images_are_not_exported(tmp_path, mnist_subset):
     # An image of a class has that class's name as its description.
     for name, has_class_images in (("report.html", False), ("generated.html", True)):
         assert ('alt="7"' in (tmp_path / name).read_text("utf-8")) == has_class_images
+
+
+def test_run_without_a_stored_interface_derives_it_from_the_teachers_file(tmp_path):
+    """As a run of format 2 does."""
+    ports = teachers.create_port("x", "n", *teachers.SHAPE), teachers.create_port("z", "n", 4)
+    model = teachers.create_model(ports[0], [ports[1], teachers.create_port("features", "n", 16)])
+    options = teachers.NORMALIZATION | {"teacher": teachers.save_model(model, tmp_path / "t.onnx")}
+    summary = dafl_core.distill(**options, steps=1, out="run")
+    assert "lacks these outputs of the teacher: features" in summary.warnings[0]
+    for name in ("interface.json", "original.onnx"):
+        (tmp_path / "run" / name).unlink()
+
+    (tmp_path / "t.onnx").rename("moved.onnx")
+    result = dafl_core.export(summary, onnx="a.onnx")
+    assert result.files[0].interface == "pixels" and "cannot replace that" in result.warnings[-1]
+    with pytest.raises(DaflError, match="does not exist any more"):
+        dafl_core.export(summary, onnx="a.onnx", interface="original")
+    (tmp_path / "moved.onnx").rename("t.onnx")
+    assert dafl_core.export(summary, onnx="a.onnx").files[0].input.startswith("x (float32")
+    dafl_core.export(summary, onnx="a.onnx", model="teacher")
+    assert (tmp_path / "a.onnx").read_bytes() == model.SerializeToString()

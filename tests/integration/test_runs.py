@@ -1,12 +1,14 @@
 """A run's lifecycle, with real worker processes."""
 
 import csv
+import errno
 import io
 import json
 import os
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +59,19 @@ def test_killed_worker_is_interrupted_and_its_last_student_exports(store, tmp_pa
     assert dafl_core.evaluate(run.id, "mnist-sample").accuracy == pytest.approx(
         run.read_events()[-1].accuracy, abs=0.06
     )
+
+
+def test_disk_that_is_full_at_the_start_fails_the_run_with_a_message(monkeypatch):
+    write_bytes = Path.write_bytes
+
+    def write_small_file(path, content):
+        if len(content) > 10_000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+        return write_bytes(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", write_small_file)
+    summary = dafl_core.distill(steps=1, eval="none")
+    assert (summary.state, "Free some disk space" in summary.message) == ("failed", True)
 
 
 def test_full_disk_fails_the_run_with_a_message(store, tmp_path):

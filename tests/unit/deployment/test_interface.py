@@ -11,7 +11,7 @@ from torch import nn
 from dafl_core.config.run_config import RunConfig
 from dafl_core.deployment.contract import describe_onnx_file, format_onnx_snippet
 from dafl_core.deployment.layers import select_outputs
-from dafl_core.deployment.original_file import check_equal_outputs
+from dafl_core.deployment.original_file import check_equal_outputs, list_size_warnings
 from dafl_core.deployment.quantization import quantize_graph
 from dafl_core.deployment.resizing import resize_graph
 from dafl_core.errors import DaflError
@@ -132,12 +132,29 @@ def test_dynamic_width_stays_dynamic(tmp_path):
     file, images = interface.create_file(graph), teachers.create_images(3, size=(16, 50))
     expected = run_as_caller(model.SerializeToString(), images, options)["z"]
     np.testing.assert_allclose(run_as_caller(file, images, options)["z"], expected, atol=1e-4)
+    assert list_size_warnings(interface, graph) == []
     contract = describe_onnx_file(file, interface, "original")
     assert contract.input == (
         "image (float32 [N, 3, 16, ?]): RGB pixels from 0 to 1, normalised by the caller with "
         "mean 0.4,0.5,0.6 and std 0.2,0.25,0.3"
     )
     assert contract.output == "z (float32 [N, 4]): logits of 4 classes"
+
+
+def test_graph_that_is_converted_for_one_size_resizes_and_warns(tmp_path):
+    first_nodes = [
+        make_node("Shape", ["image"], ["shape"]),
+        make_node("Flatten", ["image"], ["flat"]),
+        make_node("Reshape", ["flat", "shape"], ["x"]),
+    ]
+    image = create_port("image", "n", 3, "height", "width")
+    model = create_model(image, [create_port("z", "n", 4)], first_nodes)
+    options = teachers.NORMALIZATION | {"input_shape": teachers.SHAPE}
+    interface, graph = describe_onnx_teacher(model, options, tmp_path)
+    assert "at 16×16 pixels, but not at 32×32" in list_size_warnings(interface, graph)[0]
+    enlarged, file = IMAGES.repeat(2, axis=2).repeat(2, axis=3), interface.create_file(graph)
+    expected = run_as_caller(model.SerializeToString(), IMAGES, options)["z"]
+    np.testing.assert_allclose(run_as_caller(file, enlarged, options)["z"], expected, atol=1e-4)
 
 
 class OutputForm(nn.Module):
