@@ -20,7 +20,11 @@ _EPSILON = 1e-30
 
 
 def compute_logit_error(
-    logits: np.ndarray, teacher_logits: np.ndarray, *, multi_label: bool
+    logits: np.ndarray,
+    teacher_logits: np.ndarray,
+    *,
+    multi_label: bool,
+    is_photographic: bool = False,
 ) -> float:
     """The fraction of the teacher's logit variance that `logits` do not explain, from 0 to 1.
 
@@ -30,13 +34,23 @@ def compute_logit_error(
         return 1.0
     student, teacher = (_center_logits(z, multi_label) for z in (logits, teacher_logits))
     scale = max(0.0, (student * teacher).sum() / (np.square(student).sum() + _EPSILON))
-    variance = compute_logit_variance(teacher_logits, multi_label=multi_label)
+    variance = compute_logit_variance(
+        teacher_logits, multi_label=multi_label, is_photographic=is_photographic
+    )
     return min(1.0, float(np.square(scale * student - teacher).mean()) / variance)
 
 
-def compute_logit_variance(logits: np.ndarray, *, multi_label: bool) -> float:
-    """Across images: a constant student explains each class's mean, and none of this."""
-    return float(_center_logits(logits, multi_label).var(axis=0).mean()) + _EPSILON
+def compute_logit_variance(
+    logits: np.ndarray, *, multi_label: bool, is_photographic: bool
+) -> float:
+    """About each class's mean, so that a constant student explains none of it.
+
+    Photographs are generated evenly for every class, so under a softmax those means are taken as 0.
+    A sample of them may be crops of one image, whose own means would leave almost no variance.
+    """
+    values = _center_logits(logits, multi_label)
+    means = 0 if is_photographic and not multi_label else values.mean(axis=0)
+    return float(np.square(values - means).mean()) + _EPSILON
 
 
 def _center_logits(logits: np.ndarray, multi_label: bool) -> np.ndarray:
@@ -63,8 +77,11 @@ def estimate_from_logits(
     is_from_scratch: bool,
 ) -> AgreementEstimate:
     """The logits are of `images.held_out`."""
-    error = compute_logit_error(logits, teacher_logits, multi_label=metadata.multi_label)
-    estimate = estimate_agreement(error, metadata, bool(images.is_photographic))
+    is_photographic = bool(images.is_photographic)
+    error = compute_logit_error(
+        logits, teacher_logits, multi_label=metadata.multi_label, is_photographic=is_photographic
+    )
+    estimate = estimate_agreement(error, metadata, is_photographic)
     agreement = compute_accuracy(logits.argmax(axis=1), teacher_logits.argmax(axis=1))
     # The fit is to inherited weights, and is too optimistic for a student from scratch.
     if is_from_scratch and not metadata.multi_label and agreement < estimate.low:

@@ -129,6 +129,10 @@ class StudentSearch:
         crops = sample_calibration_images(source, budget, count_flops(self._teacher))
         images = sample_probe_images(source)
         self.calibration_images = images.calibration
+        self._error_options = {
+            "multi_label": self._teacher.is_multi_label,
+            "is_photographic": bool(images.is_photographic),
+        }
         space = self._measure_search_space(crops, images, source)
         designs = space.list_designs()
 
@@ -206,7 +210,7 @@ class StudentSearch:
             block_errors=block_errors,
             ranking=ranking,
             class_coverage=self._measure_class_coverage(source),
-            logit_variance=compute_logit_variance(block_logits, multi_label=teacher.is_multi_label),
+            logit_variance=compute_logit_variance(block_logits, **self._error_options),
         )
 
     def _measure_class_coverage(self, source: ImageSource[Any]) -> float:
@@ -252,7 +256,7 @@ class StudentSearch:
         return latency_ms / teacher_ms
 
     def _compute_error(self, logits: np.ndarray, teacher_logits: np.ndarray) -> float:
-        return compute_logit_error(logits, teacher_logits, multi_label=self._teacher.is_multi_label)
+        return compute_logit_error(logits, teacher_logits, **self._error_options)
 
 
 def _create_smallest_model(teacher: Classifier) -> Classifier:

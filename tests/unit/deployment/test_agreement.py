@@ -55,3 +55,10 @@ def test_range_from_scratch_extends_down_to_the_agreement_on_generated_images(is
     )
     assert estimate.low == 0.75 if is_from_scratch else estimate.low > 0.99
     assert estimate.low < estimate.expected < estimate.high
+
+
+def test_crops_of_one_photograph_are_measured_against_their_whole_logits():
+    noise, other_noise = 0.1 * np.random.default_rng(0).standard_normal((2, 20, 3))
+    teacher, student = (np.array([4, -2, -2]) + item for item in (noise, other_noise))
+    assert compute_logit_error(student, teacher, multi_label=False, is_photographic=True) < 0.01
+    assert compute_logit_error(student, teacher, multi_label=True, is_photographic=True) == 1
