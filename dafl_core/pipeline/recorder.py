@@ -68,6 +68,7 @@ class RunRecorder:
         """Stores the initial models and marks `run` as started."""
         self._run, self._inputs, self._trainer = run, prepared.inputs, prepared.trainer
         self._search = prepared.search
+        pop_fallback_notes()  # those of an earlier run in this process
         self._predict_teacher = create_torch_predictor(self._inputs.teacher)
         self._event_count, self._last_event_progress = 0, Progress()
         self._next_snapshot_seconds = self._next_newest_seconds = 0.0

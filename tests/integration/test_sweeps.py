@@ -211,7 +211,7 @@ def test_recorded_results_cover_every_trial_of_their_command(kind):
     for results in read_recorded_results(kind):
         assert "/" not in results.command
         flags = vars(cli.create_parser().parse_args(shlex.split(results.command)[1:]))
-        non_config_names = ("handler", "as_json", "out", "ray", "csv")
+        non_config_names = ("handler", "as_json", "strict", "out", "ray", "csv")
         sweep_config = SweepConfig.from_mapping(
             {name: flags[name] for name in flags if name not in non_config_names}
         )
