@@ -34,10 +34,12 @@ def test_images_fit_the_statistics_and_cover_the_classes(options):
 
 
 def test_each_weight_lowers_its_term(options):
-    zeros = {"alpha": 0, "beta": 0, "onehot": 0}
-    baseline = learn_batch(options, **zeros)[2]
-    for name, term in {"alpha": "activation", "beta": "entropy", "onehot": "onehot"}.items():
-        assert learn_batch(options, **zeros | {name: 5})[2][term] < baseline[term], name
+    # Without a large α, the entropy term is at its minimum already.
+    weights = {"alpha": 50, "beta": 0, "onehot": 0}
+    baseline = learn_batch(options, **weights)[2]
+    assert baseline["activation"] < learn_batch(options, **weights | {"alpha": 0})[2]["activation"]
+    for name, term in {"beta": "entropy", "onehot": "onehot"}.items():
+        assert learn_batch(options, **weights | {name: 5000})[2][term] < baseline[term] - 0.02, name
 
 
 @pytest.mark.parametrize("ablation", ["quota", "statistics", "refit", "augmentation", "muon"])
