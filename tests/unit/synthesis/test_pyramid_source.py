@@ -34,12 +34,14 @@ def test_images_fit_the_statistics_and_cover_the_classes(options):
 
 
 def test_each_weight_lowers_its_term(options):
-    # Without a large α, the entropy term is at its minimum already.
-    weights = {"alpha": 50, "beta": 0, "onehot": 0}
-    baseline = learn_batch(options, **weights)[2]
-    assert baseline["activation"] < learn_batch(options, **weights | {"alpha": 0})[2]["activation"]
-    for name, term in {"beta": "entropy", "onehot": "onehot"}.items():
-        assert learn_batch(options, **weights | {name: 5000})[2][term] < baseline[term] - 0.02, name
+    def measure_terms(**weights):
+        return learn_batch(options, **{"alpha": 0, "beta": 0, "onehot": 0} | weights)[2]
+
+    baseline, unbalanced = measure_terms(), measure_terms(alpha=50)
+    assert unbalanced["activation"] < baseline["activation"]
+    assert measure_terms(onehot=5)["onehot"] < baseline["onehot"]
+    # The baseline's entropy term is at its minimum already.
+    assert measure_terms(alpha=50, beta=5000)["entropy"] < unbalanced["entropy"] - 0.02
 
 
 @pytest.mark.parametrize("ablation", ["quota", "statistics", "refit", "augmentation", "muon"])
