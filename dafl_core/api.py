@@ -130,7 +130,7 @@ def export(
 
     Without `force`, it replaces only what an earlier export wrote. `precision`, `resolution` and
     `runtime` change the ONNX file, which is then measured again. The last three arguments are
-    those of `load_student`; only `torch` with `interface="original"` needs them.
+    those of `load_student`; only `interface="original"` may need them.
     """
     arguments = {"onnx": onnx, "torch": torch, "safetensors": safetensors, "samples": samples}
     options = jobs.export_formats.ExportOptions(

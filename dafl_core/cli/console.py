@@ -87,7 +87,8 @@ def format_export(result: ExportResult) -> str:
         if file.input and file.output:
             lines += [f"  input:  {file.input}", f"  output: {file.output}"]
     if result.accuracy is not None:
-        lines.append(format_accuracy(result, "This file"))
+        has_onnx = any(file.format == "onnx" for file in result.files)
+        lines.append(format_accuracy(result, "The ONNX file" if has_onnx else "Student"))
     elif (low := result.estimated_agreement_low) and (high := result.estimated_agreement_high):
         lines.append(format_agreement_range(low, high))
     runtime = RUNTIME_NAMES[result.runtime]

@@ -173,7 +173,7 @@ def create_parser() -> argparse.ArgumentParser:
         export.add_argument(
             format_flag(name),
             metavar="FILE.py:FACTORY",
-            help="the run's own code, which --torch with --interface original needs again",
+            help="the run's own code, which --interface original may need again",
         )
 
     deploy = add_command(

@@ -48,6 +48,12 @@ def list_required_nodes(
     return None if pending_names - {tensor.name for tensor in graph.initializer} else indices
 
 
+def has_quantized_logarithm(graph: bytes) -> bool:
+    nodes = onnx.load_from_string(graph).graph.node
+    names = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
+    return any(node.op_type == "Log" and node.input[0] in names for node in nodes)
+
+
 def select_outputs(graph: bytes, names: Collection[str]) -> bytes:
     model = onnx.load_from_string(graph)
     keep_outputs(model.graph, names)

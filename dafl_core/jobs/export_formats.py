@@ -69,7 +69,7 @@ def create_onnx_file(run: Run, options: ExportOptions) -> FileContent:
     builder = VariantBuilder(run)
     variant = builder.get_variant(options.model, options.precision, options.resolution)
     graph = builder.build_graph(variant, options.runtime)
-    interface = builder.get_interface(options.interface)
+    interface = builder.get_interface(options.interface, **options.code_overrides)
     name, warnings = options.interface or interface.default_name, []
     content = builder.build_file(variant, name, graph)
     output_names = list_checked_outputs(content, run.metadata, name)

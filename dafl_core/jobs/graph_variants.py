@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from copy import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -74,9 +75,11 @@ class VariantBuilder:
         )
         return create(graph, interface_name)
 
-    def get_interface(self, interface_name: str | None = None) -> FileInterface:
+    def get_interface(
+        self, interface_name: str | None = None, **code_overrides: Any
+    ) -> FileInterface:
         if interface_name == "original" and self._interface.teacher is None:
-            self._interface = get_interface(self._run, is_required=True)
+            self._interface = get_interface(self._run, is_required=True, **code_overrides)
         return self._interface
 
     def measure_latencies(

@@ -2,9 +2,11 @@
 
 import os
 from contextlib import suppress
+from typing import Any
 
 from dafl_core import pipeline
 from dafl_core.deployment.interface import FileInterface
+from dafl_core.deployment.layers import has_quantized_logarithm
 from dafl_core.deployment.runtimes import INT8_FORMS
 from dafl_core.errors import DaflError
 from dafl_core.evaluation.evaluator import PredictFunction
@@ -16,7 +18,11 @@ from dafl_core.storage.run import FLOAT32_FILES, GRAPH_FILES, ModelFile, Run
 def get_model_bytes(run: Run, model_file: ModelFile) -> bytes:
     """A sweep's trial or an interrupted run has no graphs until they are first requested."""
     if run.has_model_file(model_file):
-        return run.read_model_file(model_file)
+        content = run.read_model_file(model_file)
+        # Format 2 quantized a teacher's probabilities, whose logarithms are then -inf.
+        is_suspect = model_file in FLOAT32_FILES and run.format_version == 2
+        if not (is_suspect and has_quantized_logarithm(content)):
+            return content
     if model_file in FLOAT32_FILES:
         graph = _quantize_model_file(run, FLOAT32_FILES[model_file], run.config.runtime)
         if run.is_writable:
@@ -40,7 +46,7 @@ def get_graph(run: Run, model: str, precision: str, runtime: str | None = None) 
     return get_model_bytes(run, GRAPH_FILES[model, precision])
 
 
-def get_interface(run: Run, *, is_required: bool = False) -> FileInterface:
+def get_interface(run: Run, *, is_required: bool = False, **code_overrides: Any) -> FileInterface:
     """Formats 1 and 2 store none. It is derived if `is_required`, or for an ONNX file."""
     if (outputs := run.read_interface()) is not None:
         has_file = run.has_model_file(ModelFile.ORIGINAL_ONNX)
@@ -48,7 +54,7 @@ def get_interface(run: Run, *, is_required: bool = False) -> FileInterface:
         return FileInterface(run.metadata, outputs, original_file)
     if is_required or (run.config.has_onnx_teacher and os.path.isfile(run.config.teacher)):
         with suppress(*[] if is_required else [DaflError]):
-            interface = pipeline.describe_stored_interface(run)
+            interface = pipeline.describe_stored_interface(run, **code_overrides)
             if run.is_writable and interface.teacher:
                 run.write_interface(interface.teacher, interface.original_file)
             return interface

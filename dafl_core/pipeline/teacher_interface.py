@@ -49,8 +49,8 @@ def describe_interface(
     return interface, graph
 
 
-def describe_stored_interface(run: Run) -> FileInterface:
-    return describe_interface(load_stored_models(run)[0], run.metadata, run.config)[0]
+def describe_stored_interface(run: Run, **overrides: Any) -> FileInterface:
+    return describe_interface(load_stored_models(run, **overrides)[0], run.metadata, run.config)[0]
 
 
 def export_original_pt2(run: Run, **overrides: Any) -> tuple[bytes, TeacherInterface]:

@@ -159,6 +159,10 @@ class Run(JobDirectory):
         return [*ancestors, segment]
 
     @property
+    def format_version(self) -> int:
+        return self._record.format_version
+
+    @property
     def parent_id(self) -> str | None:
         """The run that this one continues."""
         return self._record.parent_id

@@ -4,12 +4,19 @@ import os
 import shutil
 
 import numpy as np
+import onnx
 import pytest
+from onnx.helper import make_node
 
 import dafl_core
 from dafl_core import DaflError
-from dafl_core.storage.run import DEMO_NOISE_RUN, DEMO_RUN
+from dafl_core.deployment.quantization import _run_static_quantizer
+from dafl_core.deployment.runtimes import Int8Form
+from dafl_core.evaluation.onnx_inference import create_onnx_predictor
+from dafl_core.storage.arrays import ProbeImages, read_arrays
+from dafl_core.storage.run import DEMO_NOISE_RUN, DEMO_RUN, ModelFile
 from tests.helpers import onnx_teachers as teachers
+from tests.helpers.stored_runs import copy_recorded_run
 
 
 @pytest.fixture(autouse=True)
@@ -107,3 +114,20 @@ def test_run_without_a_stored_interface_derives_it_from_the_teachers_file(tmp_pa
     assert dafl_core.export(summary, onnx="a.onnx").files[0].input.startswith("x (float32")
     dafl_core.export(summary, onnx="a.onnx", model="teacher")
     assert (tmp_path / "a.onnx").read_bytes() == model.SerializeToString()
+
+
+def test_format_2_int8_graph_with_quantized_probabilities_is_quantized_again(store, tmp_path):
+    run = copy_recorded_run(store)
+    model = onnx.load_from_string(run.read_model_file(ModelFile.STUDENT_ONNX))
+    model.graph.node[-1].output[0] = "z"
+    model.graph.node.extend(
+        [make_node("Softmax", ["z"], ["p"]), make_node("Log", ["p"], ["logits"])]
+    )
+    run.write_model_file(ModelFile.STUDENT_ONNX, model.SerializeToString())
+    images = read_arrays(run, ProbeImages).calibration[:8]
+    names = [node.name for node in model.graph.node]
+    quantized = _run_static_quantizer(model, images, Int8Form(), names).SerializeToString()
+    run.write_model_file(ModelFile.STUDENT_INT8_ONNX, quantized)
+    assert np.isinf(create_onnx_predictor(quantized)(images)).any()
+    dafl_core.export(run.id, onnx="a.onnx", precision="int8")
+    assert np.isfinite(create_onnx_predictor((tmp_path / "a.onnx").read_bytes())(images)).all()
