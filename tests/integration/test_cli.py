@@ -229,7 +229,7 @@ def test_timm_teacher_brings_its_own_metadata(store):
     try:
         estimate = estimate_run(store, config, measures_latency=False)
     except DaflError as error:
-        if "timm could not load" in str(error):
+        if isinstance(error.__cause__, OSError):  # as the hub client's network errors are
             pytest.skip("needs access to huggingface.co")
         raise
     assert estimate.teacher.parameters == 2_542_856

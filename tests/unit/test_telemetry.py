@@ -9,12 +9,16 @@ from dafl_core.telemetry import TELEMETRY_VARIABLES
 CHECK = """
 import huggingface_hub.constants
 assert huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY
+import selectors, socket
+selector = selectors.DefaultSelector()
+selector.register((sockets := socket.socketpair())[0], selectors.EVENT_WRITE)
+assert selector.select(huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT)
 """
 
 
 def run_python(code, home):
     environment = {key: value for key, value in os.environ.items() if "TELEMETRY" not in key}
-    environment |= {"HOME": str(home), "DO_NOT_TRACK": ""}
+    environment |= {"HOME": str(home), "DO_NOT_TRACK": "", "HF_HUB_ETAG_TIMEOUT": str(2**32)}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
 
 
