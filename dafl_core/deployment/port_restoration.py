@@ -68,7 +68,8 @@ def restore_ports(
     )
     merged.metadata_props.extend(template.metadata_props)
     for name in ("doc_string", "domain", "model_version", "producer_name", "producer_version"):
-        setattr(merged, name, getattr(template, name))
+        if template.HasField(name):
+            setattr(merged, name, getattr(template, name))
     return bytes(merged.SerializeToString())
 
 

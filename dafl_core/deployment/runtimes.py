@@ -18,7 +18,7 @@ class Int8Form:
 
 INT8_FORMS = {
     "onnxruntime": Int8Form(),
-    "openvino": Int8Form(),
+    "openvino": Int8Form(has_dynamic_ranges=False),  # with them it is slower than in float32
     # OpenCV 5.1 loads QLinearSigmoid, and computes it wrongly.
     "opencv": Int8Form(
         operators=("Conv", "MatMul", "Add", "Relu", "Clip", "MaxPool"),

@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from dafl_core.config.metadata import ModelMetadata
+from dafl_core.config.specs import is_factory
 from dafl_core.deployment.layers import WEIGHTED_OPERATORS
 from dafl_core.deployment.resizing import set_resolution
 from dafl_core.errors import DaflError, Message, summarize_exception
@@ -56,7 +58,8 @@ class GraphExporter:
         """
         self._model = copy.deepcopy(model).cpu().eval()
         self._model.set_memory_format(torch.contiguous_format)
-        self._metadata = metadata
+        # A factory's name holds a local path.
+        self._metadata = replace(metadata, arch="") if is_factory(metadata.arch) else metadata
         self._output_names = [ONNX_OUTPUT_NAME, *map(format_output_name, other_output_keys)]
         if other_output_keys:
             wrap_model = partial(WithOtherOutputs, keys=other_output_keys)
