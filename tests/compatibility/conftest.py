@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.helpers.paths import FORMAT_1_DIRECTORY
+from tests.helpers.paths import FORMAT_1_DIRECTORY, FORMAT_2_DIRECTORY
 
 
 @pytest.fixture
@@ -16,4 +16,17 @@ def released_store(store_directory):
 
 @pytest.fixture(scope="session")
 def released_names():
-    return json.loads((FORMAT_1_DIRECTORY / "released_names.json").read_bytes())
+    """The names of all releases."""
+    first, second = (
+        json.loads((directory / "released_names.json").read_bytes())
+        for directory in (FORMAT_1_DIRECTORY, FORMAT_2_DIRECTORY)
+    )
+    return merge_names(first, second)
+
+
+def merge_names(first, second):
+    if isinstance(first, list):
+        return [name for name in first if name not in second] + second
+    return first | {
+        key: merge_names(first.get(key, type(value)()), value) for key, value in second.items()
+    }
