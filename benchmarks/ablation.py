@@ -18,8 +18,10 @@ from dafl_core.evaluation.evaluator import TeacherEvaluation, predict_labels
 from dafl_core.evaluation.metrics import compute_accuracy
 from dafl_core.models.inference import create_torch_predictor
 from dafl_core.pipeline.inputs import load_run_inputs
+from dafl_core.pipeline.run_setup import create_setup
+from dafl_core.pipeline.stages import distill_student
 from dafl_core.storage.store import get_default_store
-from dafl_core.training.trainer_factory import create_trainer
+from dafl_core.training.monitor import StageMonitor
 
 _VARIANTS = "whole,generator,quota,statistics,refit,augmentation,muon,softening,blocks"
 
@@ -28,10 +30,10 @@ def measure_drop(config: RunConfig, evaluation: TeacherEvaluation) -> tuple[floa
     """The points that the last student loses, and the CPU seconds of its training."""
     inputs = load_run_inputs(get_default_store(), config, teacher_evaluation=evaluation)
     start_seconds = time.process_time()
-    trainer = create_trainer(inputs.teacher, inputs.metadata, config)
-    list(trainer.train())
+    setup = create_setup(inputs.teacher, inputs.metadata, config)
+    student = distill_student(setup, StageMonitor(setup.budget, setup.recipe))
     seconds = time.process_time() - start_seconds
-    (predictions,) = predict_labels([create_torch_predictor(trainer.student)], evaluation.dataset)
+    (predictions,) = predict_labels([create_torch_predictor(student)], evaluation.dataset)
     accuracy = compute_accuracy(predictions, evaluation.labels)
     return 100 * (evaluation.teacher_accuracy - accuracy), seconds
 

@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dafl_core.config.metadata import ModelMetadata
-from dafl_core.deployment.agreement import estimate_agreement, list_features
+from dafl_core.config.metadata import ImageDomain, ModelMetadata
+from dafl_core.estimation.agreement import estimate_agreement, list_features
 from dafl_core.jobs.deployment_job import measure_deployment
-from dafl_core.jobs.model_files import get_probe_images
+from dafl_core.pipeline.model_files import get_image_splits
 from dafl_core.storage.store import get_default_store
 
 
 class Observation(NamedTuple):
     teacher: str
     is_trained: bool
-    arguments: tuple[float, ModelMetadata, bool]  # of `estimate_agreement`
+    arguments: tuple[float, ModelMetadata, ImageDomain]  # of `estimate_agreement`
     agreement: float
     image_count: int
 
@@ -33,20 +33,20 @@ def iterate_observations(references: list[str]) -> Iterator[Observation]:
     store, seen_keys = get_default_store(), set()
     for run in map(store.open_run, references):
         deployment = run.read_deployment() or measure_deployment(store, run)
-        is_photographic = bool(get_probe_images(run).is_photographic)
+        domain = get_image_splits(run).image_domain
         for candidate in deployment.candidates[1:]:
-            is_trained = candidate.variant.model == "student" and run.status.progress.step > 0
-            variant = candidate.variant
+            is_trained = candidate.spec.model == "student" and run.status.progress.step > 0
+            spec = candidate.spec
             key = (
                 run.id if is_trained else run.config.teacher,
-                variant.precision,
-                variant.resolution,
+                spec.precision,
+                spec.resolution,
             )
             if key not in seen_keys and candidate.agreement_estimate.logit_error > 1e-9:
                 seen_keys.add(key)
                 assert candidate.agreement is not None and deployment.eval_size
                 error = candidate.agreement_estimate.logit_error
-                arguments = error, run.metadata, is_photographic
+                arguments = error, run.metadata, domain
                 yield Observation(
                     run.config.teacher,
                     is_trained,
@@ -69,12 +69,12 @@ def print_fit(observations: list[Observation]) -> None:
     coefficients = np.linalg.lstsq(features, log_odds)[0]
     residuals = log_odds - features @ coefficients
     print(f"{len(observations)} files; coefficients {coefficients.round(2)}")
-    for is_photographic in (False, True):
-        mask = np.array([item.arguments[2] == is_photographic for item in observations])
+    for domain in ImageDomain:
+        mask = np.array([item.arguments[2] == domain for item in observations])
         teacher_count = len({item.teacher for item in itertools.compress(observations, mask)})
         # An 80% prediction interval for a new teacher, as files of one teacher err alike.
         half_width = 1.28 * residuals[mask].std() * (1 + 1 / teacher_count) ** 0.5
-        print(f"is_photographic={is_photographic}: half-width {half_width:.2f}")
+        print(f"{domain.name}: half-width {half_width:.2f}")
 
 
 def print_coverage(observations: list[Observation]) -> None:

@@ -12,9 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from dafl_core.config.run_config import RunConfig
 from dafl_core.models.profiling import measure_median_latency
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.pipeline.run_setup import create_setup
+from dafl_core.teachers.loading import load_teacher
 from dafl_core.training.trainer import DistillationTrainer
-from dafl_core.training.trainer_factory import create_trainer
 
 _MATRIX_SIDE = 2048
 _DEFAULT_STEP_COUNT = 200
@@ -51,7 +51,7 @@ def measure_phase_seconds(trainer: DistillationTrainer, step_count: int) -> dict
 
 def count_useful_flops(trainer: DistillationTrainer) -> float:
     """Per step: the networks and renderers, forward and backward, without Muon's iteration."""
-    interval = trainer.update_interval
+    interval = trainer.recipe.source.update_interval
     with FlopCounterMode(display=False) as step_counter:
         for _ in range(interval):
             trainer.train_step()
@@ -66,9 +66,10 @@ def main() -> None:
     config = RunConfig.from_mapping({"steps": _DEFAULT_STEP_COUNT} | overrides)
     teacher, metadata = load_teacher(config)
     device = torch.device("cpu")  # a CUDA graph runs no hooks, so its phases cannot be timed
-    trainer = create_trainer(teacher.to(device), metadata, config)
+    setup = create_setup(teacher.to(device), metadata, config)
+    trainer = DistillationTrainer(setup.student, setup.source, setup.recipe, setup.budget)
 
-    trainer.train_step()  # the first step of a large student also builds its optimizer
+    trainer.train_step()  # the first step also builds the optimizers
     phase_seconds = measure_phase_seconds(trainer, config.steps or _DEFAULT_STEP_COUNT)
     step_seconds = sum(phase_seconds.values())
     rate = count_useful_flops(trainer) / step_seconds

@@ -79,7 +79,7 @@ def main() -> None:
             eval=data,
             device="cuda" if is_gpu else "cpu",
         )
-        trainer = config.resolved_recipe.trainer
+        trainer = config.requested_recipe.trainer
         real_flags = ["--recipe=real", f"--data={data}", f"--match={trainer.match}"]
         real_flags.append(f"--temperature={trainer.temperature}")
         for images, flags in {"generated": [], "real": real_flags}.items():

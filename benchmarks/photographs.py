@@ -17,7 +17,7 @@ def measure_row(flags: list[str], seeds: tuple[int, ...]) -> dict[str, str]:
     results = [run_command("distill", *flags, "--json", f"--seed={s}") for s in seeds]
     summaries = [json.loads(result.output) for result in results]
     drops = [100 * (summary["teacher_accuracy"] - summary["accuracy"]) for summary in summaries]
-    estimates = [Run(Path(summary["folder"])).estimate for summary in summaries]
+    estimates = [Run(Path(summary["folder"])).profile for summary in summaries]
     return {
         "teacher": f"{100 * summaries[0]['teacher_accuracy']:.1f}",
         "mean drop": f"{statistics.mean(drops):.2f}",

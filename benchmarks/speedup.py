@@ -16,17 +16,17 @@ from torch import nn
 
 from benchmarks.commands import run_command
 from dafl_core.config.options import parse_integers
-from dafl_core.deployment.latency import measure_latencies
-from dafl_core.deployment.quantization import quantize_statically
 from dafl_core.evaluation.evaluator import predict_labels
 from dafl_core.evaluation.metrics import compute_accuracy
-from dafl_core.evaluation.onnx_inference import create_onnx_predictor
-from dafl_core.exporters.graph_export import GraphExporter
 from dafl_core.jobs.evaluation_job import open_own_dataset
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.onnx_graphs.exporter import GraphExporter
+from dafl_core.onnx_graphs.latency import measure_latencies
+from dafl_core.onnx_graphs.quantization import quantize_statically
+from dafl_core.onnx_graphs.session import create_onnx_predictor
 from dafl_core.storage.run import ModelFile, Run
 from dafl_core.storage.store import get_default_store
+from dafl_core.teachers.loading import load_teacher
 
 _CALIBRATION_IMAGE_COUNT = 32
 _PRUNING_TRIAL_COUNT = 3
@@ -113,10 +113,10 @@ def print_row(runs: list[Run]) -> None:
 
 
 def _describe_student(run: Run) -> str:
-    estimate = run.estimate
+    profile = run.profile
     return (
-        f"{estimate.precision}, {max(estimate.student.resolution or ())} px, "
-        f"{estimate.student.parameters / estimate.teacher.parameters:.0%} of the weights"
+        f"{profile.precision}, {max(profile.student.resolution or ())} px, "
+        f"{profile.student.parameters / profile.teacher.parameters:.0%} of the weights"
     )
 
 

@@ -8,7 +8,7 @@ from dafl_core import jobs, pipeline, reporting
 from dafl_core.config.run_config import RunConfig
 from dafl_core.config.sweep_config import GRID, SweepConfig
 from dafl_core.errors import DaflError, attribute_errors_to
-from dafl_core.jobs.run_job import RunCallback, RunRequest, estimate_run, execute_run
+from dafl_core.jobs.run_job import RunCallback, RunRequest, execute_run, profile_run
 from dafl_core.jobs.sweep_job import execute_sweep
 from dafl_core.storage.export_result import ExportResult
 from dafl_core.storage.exports import resolve_output_paths, write_output
@@ -18,7 +18,7 @@ from dafl_core.storage.schema import (
     Deployment,
     Evaluation,
     LatencySetting,
-    RunEstimate,
+    RunProfile,
 )
 from dafl_core.storage.store import get_default_store
 from dafl_core.storage.sweep import Sweep
@@ -89,9 +89,9 @@ def experiment(
 
 
 @_convert_os_errors
-def forecast(*, callback: RunCallback | None = None, **settings: Any) -> RunEstimate:
+def forecast(*, callback: RunCallback | None = None, **settings: Any) -> RunProfile:
     """Validates all input, and measures the student's size and speed, without creating a run."""
-    return estimate_run(
+    return profile_run(
         get_default_store(), RunConfig.from_mapping(_describe_teacher(settings)), callback
     )
 

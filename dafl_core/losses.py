@@ -81,21 +81,9 @@ def compute_distillation_loss(
     """KL(teacher ‖ student) at `temperature` T. The factor T² keeps the gradient's scale."""
     if multi_label:
         student_logits, teacher_logits = map(_split_labels, (student_logits, teacher_logits))
-    divergences = _compute_divergences(student_logits / temperature, teacher_logits / temperature)
-    return divergences.mean() * temperature**2
-
-
-def compute_adversarial_loss(
-    student_logits: Tensor, teacher_logits: Tensor, *, multi_label: bool = False
-) -> Tensor:
-    """−KL(teacher ‖ student), counted only where both still predict the same class.
-
-    It moves an image to the edge of what the student knows, and no further (Fang et al., 2022).
-    """
-    if multi_label:
-        student_logits, teacher_logits = map(_split_labels, (student_logits, teacher_logits))
-    is_agreeing = student_logits.argmax(dim=1) == teacher_logits.argmax(dim=1)
-    return -(_compute_divergences(student_logits, teacher_logits) * is_agreeing).mean()
+    student, teacher = ((z / temperature).log_softmax(1) for z in (student_logits, teacher_logits))
+    divergence = functional.kl_div(student, teacher, log_target=True, reduction="batchmean")
+    return divergence * temperature**2
 
 
 def compute_feature_loss(student_features: Tensor, teacher_features: Tensor) -> Tensor:
@@ -129,13 +117,6 @@ def compute_batch_norm_loss(inputs: Tensor, mean: Tensor, variance: Tensor) -> T
 def compute_total_variation(images: Tensor) -> Tensor:
     """The mean absolute vertical difference plus the mean absolute horizontal difference."""
     return images.diff(dim=2).abs().mean() + images.diff(dim=3).abs().mean()
-
-
-def _compute_divergences(student: Tensor, teacher: Tensor) -> Tensor:
-    """KL(teacher ‖ student) for each row of logits."""
-    return functional.kl_div(
-        student.log_softmax(dim=1), teacher.log_softmax(dim=1), log_target=True, reduction="none"
-    ).sum(dim=1)
 
 
 def _split_labels(logits: Tensor) -> Tensor:

@@ -6,13 +6,13 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
 from dafl_core.config import limits
-from dafl_core.deployment.latency import iterate_race
 from dafl_core.jobs.export_formats import ExportOptions
-from dafl_core.jobs.graph_variants import VariantBuilder
 from dafl_core.jobs.launcher import deploy_in_worker
+from dafl_core.onnx_graphs.latency import iterate_throughput_rounds
+from dafl_core.pipeline.candidate_files import CandidateFileBuilder
 from dafl_core.reporting import deployment_views, html, run_views
 from dafl_core.storage.run import ModelFile, Run
-from dafl_core.storage.schema import Candidate, Deployment, LatencySetting
+from dafl_core.storage.schema import CandidateMetrics, Deployment, LatencySetting
 from pages.shared import downloads, file_cache
 from pages.shared.fields import get_field_label
 from pages.shared.layout import PageContext, render_page
@@ -23,18 +23,18 @@ from pages.shared.url_state import bind_to_query_param, render_lazy_tabs
 _RACE_SECONDS = 4.0
 
 
-def get_variant_name(candidate: Candidate) -> str:
-    variant = candidate.variant
-    return f"{variant.model}-{variant.precision}-{max(variant.resolution)}"
+def get_variant_name(candidate: CandidateMetrics) -> str:
+    spec = candidate.spec
+    return f"{spec.model}-{spec.precision}-{max(spec.resolution)}"
 
 
-def create_export_options(run: Run, candidate: Candidate) -> ExportOptions:
-    variant = candidate.variant
-    is_resized = variant.resolution != run.get_stored_variant(variant.model).resolution
+def create_export_options(run: Run, candidate: CandidateMetrics) -> ExportOptions:
+    spec = candidate.spec
+    is_resized = spec.resolution != run.get_stored_spec(spec.model).resolution
     return ExportOptions(
-        model=variant.model,
-        precision=variant.precision,
-        resolution=max(variant.resolution) if is_resized else None,
+        model=spec.model,
+        precision=spec.precision,
+        resolution=max(spec.resolution) if is_resized else None,
     )
 
 
@@ -63,7 +63,9 @@ def render_measure_controls(page: PageContext, setting: LatencySetting) -> None:
             st.rerun()
 
 
-def render_selection(page: PageContext, deployment: Deployment) -> tuple[Candidate, DeltaGenerator]:
+def render_selection(
+    page: PageContext, deployment: Deployment
+) -> tuple[CandidateMetrics, DeltaGenerator]:
     """A click on the chart and the list both write the selection to the URL.
 
     Also returns the column in which the selected file's download belongs.
@@ -106,7 +108,7 @@ def render_selection(page: PageContext, deployment: Deployment) -> tuple[Candida
     return candidate, file_column
 
 
-def render_race(page: PageContext, deployment: Deployment, candidate: Candidate) -> None:
+def render_race(page: PageContext, deployment: Deployment, candidate: CandidateMetrics) -> None:
     translate, racers = page.translate, (deployment.candidates[0], candidate)
     names = [deployment_views.format_candidate(deployment, item, translate) for item in racers]
     is_clicked = st.button(translate("deploy.start_race"), icon=":material/flag:")
@@ -115,10 +117,12 @@ def render_race(page: PageContext, deployment: Deployment, candidate: Candidate)
     with placeholder:
         render_html(deployment_views.build_race(names, [0, 0], 0, translate))
         if is_clicked:
-            builder, input_shape = VariantBuilder(page.run), page.run.metadata.input_shape
+            builder, input_shape = CandidateFileBuilder(page.run), page.run.metadata.input_shape
             with display_user_errors(), file_cache.convert_file_errors():
-                files = [builder.build_file(item.variant) for item in racers]
-                race = iterate_race(files, deployment.setting, _RACE_SECONDS, input_shape)
+                files = [builder.build_file(item.spec) for item in racers]
+                race = iterate_throughput_rounds(
+                    files, deployment.setting, _RACE_SECONDS, input_shape
+                )
                 for progress, counts in race:
                     render_html(deployment_views.build_race(names, counts, progress, translate))
 

@@ -52,7 +52,7 @@ def render_weight_sliders(page: PageContext, config: RunConfig) -> None:
     run, is_active = page.run, page.state.is_active
     if is_active:
         settings.get_settings().update(asdict(get_requested_weights(run)))
-    source = (run.config if is_active else config).resolved_recipe.source
+    source = (run.config if is_active else config).requested_recipe.source
     for name in weight_views.WEIGHT_NAMES:
         widgets.render_weight_slider(
             name,
@@ -97,7 +97,7 @@ def render_preview(page: PageContext, config: RunConfig) -> None:
     translate, run = page.translate, page.run
     if not page.state.is_active:
         preview = build_preview_panel(config, translate)
-    elif run.config.resolved_recipe.source.uses_generator:
+    elif run.config.requested_recipe.source.uses_generator:
         weights = weight_views.format_weights(get_requested_weights(run), translate)
         preview = html.build_notice(translate("distil.steering", weights=weights))
     else:

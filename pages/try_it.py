@@ -5,11 +5,11 @@ import io
 import streamlit as st
 
 from dafl_core.config.bundled import get_object_scale
+from dafl_core.data.batching import PredictFunction
 from dafl_core.data.drawing import preprocess_user_image
 from dafl_core.data.image_decoding import decode_image
 from dafl_core.errors import DaflError
-from dafl_core.evaluation.evaluator import PredictFunction
-from dafl_core.jobs.model_files import create_run_predictor
+from dafl_core.pipeline.model_files import create_run_predictor
 from dafl_core.reporting import html, plotly_charts, prediction_views
 from dafl_core.storage.arrays import Predictions, read_optional_arrays
 from dafl_core.storage.run import ModelFile, Run

@@ -6,9 +6,9 @@ import streamlit as st
 
 from dafl_core.config.run_config import STUDENT_FIELDS, RunConfig
 from dafl_core.errors import DaflError
-from dafl_core.jobs.launcher import estimate_in_worker
+from dafl_core.jobs.launcher import profile_in_worker
 from dafl_core.reporting import html, model_views
-from dafl_core.storage.schema import RunEstimate
+from dafl_core.storage.schema import RunProfile
 from pages.forms.model_form import ModelForm, display_form_errors
 from pages.forms.run_result import render_result
 from pages.shared import widgets
@@ -22,7 +22,7 @@ _VALIDATION_KEY = "validation"
 def validate_form(
     page: PageContext, errors: FieldErrors, values: dict[str, object], *, is_quantization: bool
 ) -> None:
-    """Stores the values, their config and its estimate in the session, unless they are invalid."""
+    """Stores the values, their config and its profile in the session, unless they are invalid."""
     translate = page.translate
     st.session_state.pop(_VALIDATION_KEY, None)
     with display_form_errors(page, errors), st.spinner(translate("model.checking")):
@@ -34,16 +34,16 @@ def validate_form(
         else:
             config = RunConfig.from_mapping(values).with_absolute_paths()
         widgets.check_factories_allowed(config, translate)
-        estimate = estimate_in_worker(page.store, config)
-        config = replace(config, seconds=estimate.budget_seconds)
-        st.session_state[_VALIDATION_KEY] = (values, is_quantization), config, estimate
+        profile = profile_in_worker(page.store, config)
+        config = replace(config, seconds=profile.budget_seconds)
+        st.session_state[_VALIDATION_KEY] = (values, is_quantization), config, profile
 
 
 def get_validation(
     values: dict[str, object], *, is_quantization: bool
-) -> tuple[RunConfig, RunEstimate] | None:
-    request, config, estimate = st.session_state.get(_VALIDATION_KEY, (None, None, None))
-    return (config, estimate) if request == (values, is_quantization) else None
+) -> tuple[RunConfig, RunProfile] | None:
+    request, config, profile = st.session_state.get(_VALIDATION_KEY, (None, None, None))
+    return (config, profile) if request == (values, is_quantization) else None
 
 
 def render_start_controls(
@@ -73,12 +73,12 @@ def render_start_controls(
     )
     # A click can arrive together with the edit that disables the button.
     if distillation:
-        config, estimate = distillation
-        render_html(*model_views.build_estimate(estimate, translate))
+        config, profile = distillation
+        render_html(*model_views.build_profile(profile, translate))
     elif quantization := get_validation(values, is_quantization=True):
-        config, estimate = quantization
+        config, profile = quantization
         is_start_clicked = is_quantize_clicked
-        if warnings := model_views.build_check_warnings(estimate, translate):
+        if warnings := model_views.build_check_warnings(profile, translate):
             render_html(*warnings)
             is_start_clicked = st.button(translate("model.quantize_anyway"))
     else:

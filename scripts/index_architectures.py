@@ -8,17 +8,17 @@ import timm
 import torch
 from tqdm import tqdm
 
-from dafl_core.models.architecture_detection import (
-    INDEX_PATH,
-    compute_body_fingerprint,
-    compute_fingerprint,
-)
 from dafl_core.models.architectures import (
     BUILT_IN_ARCHITECTURES,
     create_model,
     list_torchvision_architectures,
 )
 from dafl_core.models.checkpoints import strip_key_prefixes
+from dafl_core.teachers.architecture_detection import (
+    INDEX_PATH,
+    compute_body_fingerprint,
+    compute_fingerprint,
+)
 
 
 def main() -> None:

@@ -30,12 +30,14 @@ from dafl_core.config.run_config import RunConfig
 from dafl_core.config.sweep_config import SweepConfig
 from dafl_core.data.downloads import get_missing_test_set
 from dafl_core.jobs.sweep_job import execute_sweep
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.pipeline.calibration_images import synthesize_calibration_images
 from dafl_core.pipeline.previews import compute_preview_grid
-from dafl_core.pipeline.probe_images import learn_probe_images
 from dafl_core.storage.arrays import (
+    ImageSplits,
+    LayerComparison,
+    NewestSnapshot,
     Predictions,
-    ProbeImages,
+    RepresentationAnalysis,
     Samples,
     Snapshot,
     delete_arrays,
@@ -52,11 +54,14 @@ from dafl_core.storage.sweep_results import (
     collect_sweep_results,
     write_recorded_results,
 )
+from dafl_core.teachers.loading import load_teacher
 
 ALPHAS, BETAS, ONEHOTS, SEEDS = (0, 0.1, 1, 10), (0, 1, 5, 20), (0, 1), (0, 1, 2)
 GRID_STEPS = 600
 PHOTOGRAPH_SECONDS = {"cifar10": 900, "cifar100": 1800}
-PHOTOGRAPH_EVENT_COUNT, PROBE_UPDATE_COUNT = 10, 160
+SPLIT_UPDATE_COUNT, SPLIT_SIZE = 160, 96
+# What a recording of photographs keeps.
+EVENT_COUNT, SAMPLE_COUNT, GALLERY_SIZE, MAX_EXAMPLE_COUNT = 8, 128, 3, 200
 PREVIEW_UPDATE_COUNTS = {"dafl": 70, "fast": 40}
 _MNIST = {"eval": "MNIST"}
 _FASHION = {"teacher": "fashion", "eval": "FashionMNIST"}
@@ -88,12 +93,11 @@ def record_photograph_run(teacher: str) -> None:
     run, directory = PHOTOGRAPH_RUNS[teacher], get_default_store().downloads_directory
     if not get_missing_test_set(RunConfig(teacher=teacher), directory):
         sys.exit("The run would use the downloaded test set. Set DAFL_HOME to an empty directory.")
-    # The estimate during a run is measured on the probe images of the teacher's recording.
-    shutil.rmtree(run.directory, ignore_errors=True)
-    run.directory.mkdir()
-    write_arrays(
-        run, learn_probe_images(*load_teacher(RunConfig(teacher=teacher)), PROBE_UPDATE_COUNT)
+    splits = synthesize_calibration_images(
+        *load_teacher(RunConfig(teacher=teacher)), SPLIT_UPDATE_COUNT
     )
+    arrays = {name: a[:SPLIT_SIZE] if a.ndim else a for name, a in asdict(splits).items()}
+    np.savez_compressed(BUNDLED_TEACHERS[teacher].image_splits_path, **arrays)
     summary = dafl_core.distill(
         teacher=teacher,
         name=teacher,
@@ -109,20 +113,29 @@ def record_photograph_run(teacher: str) -> None:
 
 
 def shrink_recording(run: Run) -> None:
-    """Photographs hardly compress, so the package keeps fewer of them."""
-    run.write_model_file(
-        ModelFile.TEACHER_WEIGHTS, BUNDLED_TEACHERS[run.config.teacher].weights_path.read_bytes()
-    )
-    for record, count in ((read_arrays(run, Samples), 400), (read_arrays(run, ProbeImages), 96)):
-        arrays = {name: array[:count] for name, array in asdict(record).items() if array.ndim}
-        write_arrays(run, replace(record, **arrays))
+    """Photographs hardly compress, so the package keeps fewer of them, and no derived file."""
+    for model_file in set(ModelFile) - {ModelFile.STUDENT_WEIGHTS}:
+        (run.directory / model_file).unlink(missing_ok=True)
+    delete_arrays(run, ImageSplits)
+    delete_arrays(run, NewestSnapshot)
+    samples, analysis = read_arrays(run, Samples), read_arrays(run, RepresentationAnalysis)
+    write_arrays(run, Samples(**{name: a[:SAMPLE_COUNT] for name, a in asdict(samples).items()}))
+    gallery = slice(GALLERY_SIZE)
+    images, logits = analysis.gallery_images[gallery], analysis.gallery_logits[:, gallery]
+    write_arrays(run, replace(analysis, gallery_images=images, gallery_logits=logits))
+    for index in range(len(analysis.layer_names)):
+        layer = read_arrays(run, LayerComparison, index)
+        maps = {name: getattr(layer, name)[gallery] for name in ("teacher_maps", "student_maps")}
+        write_arrays(run, replace(layer, **maps), index)
     events = run.read_events()
-    indices = np.unique(np.linspace(0, len(events) - 1, PHOTOGRAPH_EVENT_COUNT).round())
+    indices = np.unique(np.linspace(0, len(events) - 1, EVENT_COUNT).round())
     kept = [(events[index], read_arrays(run, Snapshot, index)) for index in indices.astype(int)]
     for path in [run.directory / "events.jsonl", *(run.directory / "snapshots").iterdir()]:
         path.unlink()
     for index, (event, snapshot) in enumerate(kept):
-        write_arrays(run, snapshot, index)
+        count = MAX_EXAMPLE_COUNT // len(snapshot.classes)
+        examples, confidence = snapshot.examples[:, :count], snapshot.confidence[:, :count]
+        write_arrays(run, replace(snapshot, examples=examples, confidence=confidence), index)
         run.append_event(event)
 
 

@@ -8,9 +8,9 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 import dafl_core
 from dafl_core.cli.parser import main
 from dafl_core.config.bundled import get_sample_path
-from dafl_core.jobs import run_completion
 from dafl_core.jobs.process import GC_THRESHOLD
-from dafl_core.pipeline import student_search
+from dafl_core.pipeline import export_stage
+from dafl_core.search import timing
 from dafl_core.storage.store import RunStore
 
 
@@ -19,7 +19,7 @@ def pytest_configure():
     # torch rebuilds this constant table for each export, which is half of a small network's time.
     ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
     # No test asserts a speed, so none needs a precise timing.
-    run_completion._DELIVERY_TIMING_SECONDS = student_search._TIMING_SECONDS = 0
+    export_stage._FINAL_TIMING_SECONDS = timing._TIMING_SECONDS = 0
 
 
 @pytest.fixture(autouse=True)

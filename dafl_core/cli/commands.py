@@ -36,9 +36,9 @@ def handle_distill(
     if not dry_run:
         return _execute_run(partial(api.distill, out=out, **settings), as_json, strict)
     with redirect_stdout(sys.stderr):
-        estimate = api.forecast(callback=progress.RunProgress(), **settings)
-    _print_result(estimate, console.format_estimate(estimate), as_json)
-    return _get_exit_status(console.list_estimate_warnings(estimate), strict)
+        profile = api.forecast(callback=progress.RunProgress(), **settings)
+    _print_result(profile, console.format_profile(profile), as_json)
+    return _get_exit_status(console.list_profile_warnings(profile), strict)
 
 
 def handle_quantize(*, as_json: bool, strict: bool, **settings: Any) -> int:

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from dafl_core.config.run_config import RUNTIME_NAMES
+from dafl_core.config.choices import RUNTIME_NAMES
 from dafl_core.config.sweep_config import GRID
 from dafl_core.reporting.candidate_text import format_quality, format_worst_class
 from dafl_core.reporting.published import PUBLISHED_ACCURACIES
 from dafl_core.storage.export_result import ExportResult
 from dafl_core.storage.run_summary import RunSummary
-from dafl_core.storage.schema import Deployment, Evaluation, RunEstimate
+from dafl_core.storage.schema import Deployment, Evaluation, RunProfile
 from dafl_core.storage.sweep import Sweep
 from dafl_core.storage.sweep_results import SeedStatistics, SweepResults
 
@@ -26,40 +26,40 @@ def escape_control_characters(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
-def format_estimate(estimate: RunEstimate) -> str:
-    profiles = {"Teacher": estimate.teacher, "Student": estimate.student}
+def format_profile(profile: RunProfile) -> str:
+    models = {"Teacher": profile.teacher, "Student": profile.student}
     lines = [
-        f"{role:<8} {profile.parameters:>12,} parameters {profile.flops / 1e6:>10,.2f} MFLOPs"
-        + (f" {profile.latency_ms:>8.3f} ms in ONNX Runtime" if profile.latency_ms else "")
-        for role, profile in profiles.items()
+        f"{role:<8} {model.parameters:>12,} parameters {model.flops / 1e6:>10,.2f} MFLOPs"
+        + (f" {model.latency_ms:>8.3f} ms in ONNX Runtime" if model.latency_ms else "")
+        for role, model in models.items()
     ]
-    if estimate.is_student_pending:
+    if profile.is_student_pending:
         lines[1] = "The student is chosen once images have been learned from the teacher."
-    if estimate.teacher_accuracy is not None:
+    if profile.teacher_accuracy is not None:
         lines.append(
-            f"The teacher scores {estimate.teacher_accuracy:.2%} on {_format_dataset(estimate)}."
+            f"The teacher scores {profile.teacher_accuracy:.2%} on {_format_dataset(profile)}."
         )
-    if estimate.is_student_teacher and not estimate.is_student_pending:
+    if profile.is_student_teacher and not profile.is_student_pending:
         lines[1] = "The teacher is not changed. The budget generates images for its calibration."
     else:
         lines.append(
-            f"The student starts from {_INIT_DESCRIPTIONS[estimate.init]}. A step takes about "
-            f"{1000 * estimate.step_seconds:,.0f} ms on the {estimate.device}."
+            f"The student starts from {_INIT_DESCRIPTIONS[profile.init]}. A step takes about "
+            f"{1000 * profile.step_seconds:,.0f} ms on the {profile.device}."
         )
-        if estimate.budget_seconds:
-            steps = f"about {estimate.expected_steps:,} steps"
-            lines.append(f"The budget is {estimate.budget_seconds:g} s, {steps}.")
-    lines += [f"note: {escape_control_characters(note)}" for note in estimate.notes]
-    lines += [f"warning: {escape_control_characters(w)}" for w in list_estimate_warnings(estimate)]
+        if profile.budget_seconds:
+            steps = f"about {profile.expected_steps:,} steps"
+            lines.append(f"The budget is {profile.budget_seconds:g} s, {steps}.")
+    lines += [f"note: {escape_control_characters(note)}" for note in profile.notes]
+    lines += [f"warning: {escape_control_characters(w)}" for w in list_profile_warnings(profile)]
     return "\n".join(lines)
 
 
-def list_estimate_warnings(estimate: RunEstimate) -> list[str]:
-    warnings: list[str] = [*estimate.warnings, *estimate.student_warnings]
-    if estimate.suggested_seconds:
-        budget = f"--seconds {estimate.suggested_seconds}"
-        if estimate.budget_seconds is None:
-            budget = f"--steps {estimate.min_useful_steps}"
+def list_profile_warnings(profile: RunProfile) -> list[str]:
+    warnings: list[str] = [*profile.warnings, *profile.student_warnings]
+    if profile.suggested_seconds:
+        budget = f"--seconds {profile.suggested_seconds}"
+        if profile.budget_seconds is None:
+            budget = f"--steps {profile.min_useful_steps}"
         warnings.append(f"the budget is probably too short for this teacher. Try {budget} or more.")
     return warnings
 
@@ -158,9 +158,9 @@ def format_deployment(deployment: Deployment) -> str:
     ]
     rows += [
         (
-            item.variant.model,
-            item.variant.precision,
-            str(max(item.variant.resolution)),
+            item.spec.model,
+            item.spec.precision,
+            str(max(item.spec.resolution)),
             f"{item.latency_ms:.3g}",
             f"{teacher.latency_ms / item.latency_ms:.2f}",
             f"{item.bytes / 1000:,.0f}",
@@ -283,6 +283,6 @@ def _format_size(byte_count: int) -> str:
 
 
 def _format_dataset(
-    result: RunEstimate | RunSummary | SweepResults | Evaluation | Deployment | ExportResult,
+    result: RunProfile | RunSummary | SweepResults | Evaluation | Deployment | ExportResult,
 ) -> str:
     return f"{escape_control_characters(str(result.eval_name))} ({result.eval_size:,} images)"

@@ -12,14 +12,12 @@ from typing import NoReturn
 
 from dafl_core.cli import commands, console
 from dafl_core.config.bundled import BUNDLED_TEACHERS
+from dafl_core.config.choices import INTERFACES, PRECISIONS, RUNTIMES
 from dafl_core.config.options import format_flag
 from dafl_core.config.run_config import (
     DEVICE_NAMES,
-    INTERFACES,
     OPTIONS,
-    PRECISIONS,
     QUANTIZATION_STEPS,
-    RUNTIMES,
     STUDENT_FIELDS,
     RunConfig,
 )

@@ -7,11 +7,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from dafl_core.cli.console import escape_control_characters, format_estimate
+from dafl_core.cli.console import escape_control_characters, format_profile
 from dafl_core.jobs.run_job import RunCallback
 from dafl_core.jobs.sweep_job import SweepCallback
 from dafl_core.storage.run import Run
-from dafl_core.storage.schema import Progress, RunEstimate, State
+from dafl_core.storage.schema import Progress, RunProfile, State
 from dafl_core.storage.sweep import Sweep
 
 _BAR_FORMAT = "{percentage:3.0f}% |{bar}| {desc}"
@@ -46,9 +46,9 @@ class RunProgress(ProgressDisplay, RunCallback):
     def on_queued(self) -> None:
         print("Waiting for another run to finish.", file=sys.stderr)
 
-    def on_train_start(self, estimate: RunEstimate) -> None:
-        print(format_estimate(estimate), file=sys.stderr)
-        self._is_searched = estimate.is_student_pending
+    def on_train_start(self, profile: RunProfile) -> None:
+        print(format_profile(profile), file=sys.stderr)
+        self._is_searched = profile.is_student_pending
 
     def on_progress(self, progress: Progress) -> None:
         phase = "choosing the student" if progress.is_selecting else "generating images"
@@ -70,10 +70,10 @@ class RunProgress(ProgressDisplay, RunCallback):
 
 
 class SweepProgress(ProgressDisplay, SweepCallback):
-    def on_sweep_start(self, sweep: Sweep, estimate: RunEstimate) -> None:
+    def on_sweep_start(self, sweep: Sweep, profile: RunProfile) -> None:
         self._trial_count = len(sweep.read_trials())
         unfinished_count = len(sweep.list_unfinished_indices())
-        print(format_estimate(estimate), file=sys.stderr)
+        print(format_profile(profile), file=sys.stderr)
         print(f"{unfinished_count} of {self._trial_count} trials to run.", file=sys.stderr)
 
     def on_progress(self, progress: Progress) -> None:

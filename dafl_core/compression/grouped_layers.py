@@ -33,7 +33,7 @@ def create_input_mask(layer: nn.Conv2d | nn.Linear, indices: Tensor | list[int])
 
 
 def prune_grouped_inputs(layer: nn.Module, indices: list[int]) -> None:
-    """Torch-Pruning applies the first group's indices to every group, which miswires the rest."""
+    """Torch-Pruning applies the first group's indices to every group, wrongly for the rest."""
     assert isinstance(layer, nn.Conv2d)
     is_kept = ~create_input_mask(layer, indices)
     weight = view_by_input_channel(layer)[is_kept].unflatten(0, (layer.groups, -1))

@@ -71,7 +71,7 @@ def find_pruning_groups(teacher: Classifier) -> list[PruningGroup]:
     try:
         with warnings.catch_warnings(action="ignore"), torch.enable_grad():
             graph = torch_pruning.DependencyGraph().build_dependency(
-                traced, traced.create_dummy_input(2), _run_with_cuts, verbose=False
+                traced, traced.create_dummy_input(2), _forward_with_detach, verbose=False
             )
             graph_groups = list(graph.get_all_groups())
     except Exception as error:
@@ -109,7 +109,7 @@ def find_pruning_groups(teacher: Classifier) -> list[PruningGroup]:
     ]
 
 
-class _GraphCutter(TorchFunctionMode):
+class _DetachMode(TorchFunctionMode):
     """Cuts the autograd graph where channels are split or shuffled, or windows or heads are formed.
 
     Torch-Pruning fails or does not terminate there. A group that reaches a cut is incomplete, so
@@ -118,7 +118,7 @@ class _GraphCutter(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.cut_tensors: list[Tensor] = []
+        self.detached_tensors: list[Tensor] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -127,14 +127,14 @@ class _GraphCutter(TorchFunctionMode):
         is_shuffle = func in _RESHAPE_FUNCTIONS and output.ndim > 4
         if not (is_shuffle or func in _SPLIT_FUNCTIONS) or not args[0].requires_grad:
             return output
-        self.cut_tensors.append(args[0])
+        self.detached_tensors.append(args[0])
         return func(args[0].detach(), *args[1:], **(kwargs or {}))
 
 
-def _run_with_cuts(model: Classifier, images: Tensor) -> list[Tensor]:
+def _forward_with_detach(model: Classifier, images: Tensor) -> list[Tensor]:
     """Also returns the tensors before each cut, so that the layers behind them are traced."""
-    with _GraphCutter() as cutter:
-        return [model(images), *cutter.cut_tensors]
+    with _DetachMode() as cutter:
+        return [model(images), *cutter.detached_tensors]
 
 
 def _create_group(

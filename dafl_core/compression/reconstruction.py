@@ -20,7 +20,7 @@ _MAX_FAN_IN = 2048
 
 
 @torch.no_grad()
-def absorb_removed_channels(
+def reconstruct_input_weights(
     layer: nn.Module, input_indices: Tensor, second_moments: Tensor, kept_channels: Tensor
 ) -> None:
     """Makes `layer` read the least-squares estimate of all channels from `kept_channels`.

@@ -2,25 +2,32 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dafl_core.compression.channel_ranking import (
+    GroupSensitivity,
+    measure_error_curves,
+    rank_groups,
+)
 from dafl_core.compression.pruning_groups import LayerDependency, PruningGroup, find_pruning_groups
-from dafl_core.compression.reconstruction import absorb_removed_channels, refit_layers
-from dafl_core.compression.sensitivity import GroupSensitivity, measure_error_curves, rank_groups
-from dafl_core.compression.verification import is_wired_like_teacher
-from dafl_core.compression.width_allocation import CostModel, allocate_widths
+from dafl_core.compression.reconstruction import reconstruct_input_weights, refit_layers
+from dafl_core.compression.verification import matches_masked_teacher
+from dafl_core.compression.width_allocation import CostModel
 from dafl_core.config.limits import HALF_FLOP_RATIO
+from dafl_core.config.recipes import SearchConfig
 from dafl_core.errors import DaflError
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.profiling import is_large_model
 
 type Widths = dict[PruningGroup, int]
+# Iterates over items while it reports progress. It may end early, after the first.
+type Tracker = Callable[[Sequence[Any]], Iterable[Any]]
 
 # At width ratio r, a student has at most r times this factor of the teacher's parameters.
 _PARAMETER_TOLERANCE = 1.1
@@ -28,6 +35,7 @@ _RATIO_STEP = 0.05
 # If the ratio itself saves too little, it is lowered by up to this factor.
 _MIN_RATIO_FACTOR = 0.4
 _MAX_MEASURED_WIDTH = 4096
+_BATCH_PIXELS = 2**17
 
 
 @dataclass(frozen=True)
@@ -38,34 +46,42 @@ class ChannelRanking:
     images: Tensor
     sensitivities: list[GroupSensitivity]
     error_curves: list[Tensor]
+    refits_layers: bool
 
     @property
     def groups(self) -> list[PruningGroup]:
         return [sensitivity.group for sensitivity in self.sensitivities]
 
-    def create_student(self, widths: np.ndarray, other_widths: Widths | None = None) -> Classifier:
+    def create_student(
+        self, widths: Sequence[int], other_widths: Widths | None = None
+    ) -> Classifier:
         """`widths` are of `groups`. The layers that read removed channels are reconstructed."""
         teacher = self.teacher
-        all_widths = dict(zip(self.groups, widths.tolist(), strict=True)) | (other_widths or {})
+        all_widths = dict(zip(self.groups, widths, strict=True)) | (other_widths or {})
         student = _require_student(_prune_groups(teacher, all_widths, self.sensitivities))
-        # A large student trains to a worse result after the regression than without it.
-        if not is_large_model(teacher):
+        if self.refits_layers:
             refit_layers(teacher, student, _list_kept_outputs(teacher, all_widths), self.images)
         return student
 
 
 def rank_teacher(
-    teacher: Classifier, groups: list[PruningGroup], images: Tensor, *, measures_errors: bool = True
+    teacher: Classifier,
+    groups: list[PruningGroup],
+    images: Tensor,
+    config: SearchConfig,
+    track: Tracker = iter,
 ) -> ChannelRanking:
-    """The error curves take half of `images`. Every group must be measurable."""
-    if not groups:
-        return ChannelRanking(teacher, images, [], [])
-    if not measures_errors:
-        return ChannelRanking(teacher, images, rank_groups(teacher, groups, images), [])
-    ranking_images, held_out_images = images.chunk(2)
-    sensitivities = rank_groups(teacher, groups, ranking_images)
-    curves = measure_error_curves(teacher, sensitivities, held_out_images)
-    return ChannelRanking(teacher, images, sensitivities, curves)
+    """With `config.allocates_widths`, the error curves take half of `images`."""
+    batch_size = max(1, _BATCH_PIXELS // images.shape[2:].numel())
+    first, *others = (
+        track(part.split(batch_size) if groups else ())
+        for part in images.chunk(1 + config.allocates_widths)
+    )
+    sensitivities = rank_groups(
+        teacher, groups, first, uses_forward_selection=config.uses_forward_selection
+    )
+    curves = measure_error_curves(teacher, sensitivities, others[0]) if others else []
+    return ChannelRanking(teacher, images, sensitivities, curves, config.refits_layers)
 
 
 def list_inner_groups(teacher: Classifier) -> list[PruningGroup]:
@@ -74,7 +90,7 @@ def list_inner_groups(teacher: Classifier) -> list[PruningGroup]:
         groups = find_pruning_groups(teacher)
     except DaflError:
         return []
-    groups = [group for group in groups if _is_measurable(group) and not group.is_coupled]
+    groups = [group for group in groups if is_measurable(group) and not group.is_coupled]
     return _find_prunable_groups(teacher, groups, 0.5)
 
 
@@ -84,26 +100,11 @@ class PruningPlan:
 
     teacher: Classifier
     widths: Widths
-    max_costs: np.ndarray  # (FLOPs, parameters), as fractions of the teacher's
+    max_costs: np.ndarray  # as CostModel.predict_costs returns them
 
     def create_student(self) -> Classifier:
         """Ranks channels by their weights, and copies the kept ones unchanged."""
         return _require_student(_prune_groups(self.teacher, self.widths))
-
-    def create_calibrated_student(
-        self, images: Tensor, *, allocates_widths: bool = False
-    ) -> Classifier:
-        """Ranks channels on `images`. A group that cannot be measured keeps its uniform width."""
-        groups = list(filter(_is_measurable, self.widths))
-        other_widths = {g: width for g, width in self.widths.items() if not _is_measurable(g)}
-        ranking = rank_teacher(self.teacher, groups, images, measures_errors=allocates_widths)
-        widths = None
-        if ranking.error_curves:
-            cost_model = CostModel(self.teacher, groups, other_widths)
-            widths = allocate_widths(cost_model, groups, ranking.error_curves, self.max_costs)
-        if widths is None:
-            widths = np.array([self.widths[group] for group in groups])
-        return ranking.create_student(widths, other_widths)
 
 
 def plan_pruning(teacher: Classifier, ratio: float, *, limits_flops: bool = False) -> PruningPlan:
@@ -123,7 +124,7 @@ def plan_pruning(teacher: Classifier, ratio: float, *, limits_flops: bool = Fals
     ratio_pairs = [(ratio, coupled_ratio) for coupled_ratio in np.arange(1, ratio, -_RATIO_STEP)]
     ratio_pairs += [(factor * ratio, factor * ratio) for factor in factors]
     for max_flop_ratio in [HALF_FLOP_RATIO] * limits_flops + [np.inf]:
-        max_costs = np.array([max_flop_ratio, ratio * _PARAMETER_TOLERANCE])
+        max_costs = np.array([max_flop_ratio, ratio * _PARAMETER_TOLERANCE, np.inf])
         for free_ratio, coupled_ratio in ratio_pairs:
             widths = _scale_widths(get_prunable_groups(False), free_ratio)
             if coupled_ratio < 1:
@@ -138,7 +139,7 @@ def plan_pruning(teacher: Classifier, ratio: float, *, limits_flops: bool = Fals
     )
 
 
-def _is_measurable(group: PruningGroup) -> bool:
+def is_measurable(group: PruningGroup) -> bool:
     return bool(group.consumers) and group.width <= _MAX_MEASURED_WIDTH
 
 
@@ -149,12 +150,12 @@ def _scale_widths(groups: list[PruningGroup], ratio: float) -> Widths:
 def _find_prunable_groups(
     teacher: Classifier, groups: list[PruningGroup], ratio: float
 ) -> list[PruningGroup]:
-    """The groups whose pruning neither breaks nor miswires `forward`, found by bisection."""
+    """The groups whose pruning neither breaks `forward` nor permutes channels, by bisection."""
     if not groups:
         return []
     widths = _scale_widths(groups, ratio)
     student = _prune_groups(teacher, widths)
-    if student and is_wired_like_teacher(teacher, student, _list_removals(widths)):
+    if student and matches_masked_teacher(teacher, student, _list_removals(widths)):
         return groups
     if len(groups) == 1:
         return []
@@ -200,7 +201,7 @@ def _prune_groups(
         consumers = zip(group.consumers.items(), sensitivity.second_moments, strict=True)
         for (name, indices), moments in consumers:
             if getattr(layer := network.get_submodule(name), "groups", 1) == 1:
-                absorb_removed_channels(layer, indices, moments, group.ranking[: widths[group]])
+                reconstruct_input_weights(layer, indices, moments, group.ranking[: widths[group]])
     # Each side of a layer is pruned once, because indices after a concatenation shift each time.
     removed_indices = defaultdict(set)
     for dependency, indices in _list_removals(widths):

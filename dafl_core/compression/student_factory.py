@@ -1,4 +1,4 @@
-"""Creates the student that a RunConfig specifies, or restores one from stored weights."""
+"""Creates the student that --student specifies, or restores one from stored weights."""
 
 import copy
 
@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from dafl_core.compression.structured_pruning import PruningPlan, plan_pruning
+from dafl_core.config.choices import TEACHER_STUDENT
 from dafl_core.config.metadata import ModelMetadata
-from dafl_core.config.run_config import TEACHER_STUDENT, RunConfig
 from dafl_core.config.specs import is_factory
 from dafl_core.errors import DaflError
 from dafl_core.models.architectures import create_model
@@ -31,25 +31,24 @@ def plan_student(teacher: Classifier, metadata: ModelMetadata, student: str) -> 
 
 
 def create_student(
-    teacher: Classifier, metadata: ModelMetadata, config: RunConfig, plan: PruningPlan | None
+    teacher: Classifier,
+    metadata: ModelMetadata,
+    name: str,
+    plan: PruningPlan | None,
+    *,
+    inherits: bool,
 ) -> tuple[Classifier, bool]:
     """The trainable student on the teacher's device, and whether it inherited teacher weights."""
-    inherits = config.resolved_recipe.trainer.init == "inherit"
-    if config.keeps_teacher:
+    if name == TEACHER_STUDENT:
         student = copy.deepcopy(teacher)
     elif plan is not None:
         student = plan.create_student()
         if not inherits:
             reset_parameters(student)
     else:
-        network = create_model(config.student, metadata.input_shape[0], metadata.class_count)
+        network = create_model(name, metadata.input_shape[0], metadata.class_count)
         student = _wrap_student(teacher, network)
         inherits = inherits and _copy_teacher_weights(student, teacher)
-        if config.init == "inherit" and not inherits:
-            raise DaflError(
-                t"--init inherit: --student {config.student} has tensors whose names or shapes "
-                t"are not in the teacher. Use --init scratch, or --student half."
-            )
     return student.requires_grad_(), inherits
 
 

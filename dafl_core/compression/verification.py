@@ -17,7 +17,7 @@ _CROSS_CHANNEL_TYPES = (nn.LayerNorm, nn.GroupNorm)
 
 
 @torch.no_grad()
-def is_wired_like_teacher(
+def matches_masked_teacher(
     teacher: Classifier, student: Classifier, removals: list[tuple[LayerDependency, Tensor]]
 ) -> bool:
     """True if `student` equals the teacher with the removed inputs of each layer set to zero.

@@ -1,9 +1,13 @@
 """Training budgets that are sized from a measured step."""
 
 import math
+from typing import TYPE_CHECKING
 
 from dafl_core.config.bundled import BUNDLED_TEACHERS
-from dafl_core.config.run_config import RunConfig
+from dafl_core.config.metadata import ImageDomain
+
+if TYPE_CHECKING:
+    from dafl_core.config.run_config import RunConfig
 
 # With fewer steps than this, a student is usually far from its teacher.
 MIN_USEFUL_STEPS = 300
@@ -14,7 +18,9 @@ _MAX_DEFAULT_SECONDS = 900
 
 def needs_sized_budget(config: RunConfig) -> bool:
     teacher = BUNDLED_TEACHERS.get(config.teacher)
-    has_default = teacher and not teacher.reads_photographs and not config.searches_student
+    has_default = (
+        teacher and teacher.image_domain is ImageDomain.SHAPES and not config.searches_student
+    )
     return not (config.seconds or config.steps or has_default)
 
 

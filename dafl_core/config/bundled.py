@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from dafl_core.config.metadata import ModelMetadata, create_numeric_class_names
+from dafl_core.config.metadata import ImageDomain, ModelMetadata, create_numeric_class_names
 
 ASSETS_DIRECTORY = Path(__file__).parent.parent / "assets"
 
@@ -35,8 +35,13 @@ class BundledTeacher:
     pretraining: PretrainingConfig
 
     @property
-    def reads_photographs(self) -> bool:
-        return self.object_scale is None
+    def image_domain(self) -> ImageDomain:
+        return ImageDomain.PHOTOGRAPHS if self.object_scale is None else ImageDomain.SHAPES
+
+    @property
+    def image_splits_path(self) -> Path:
+        """Generated images, for a teacher of photographs."""
+        return self.weights_path.with_suffix(".npz")
 
     @property
     def weights_path(self) -> Path:

@@ -1,9 +1,15 @@
 """What is known about a classifier besides its weights."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 type Resolution = tuple[int, int]  # height, width
 type ImageShape = tuple[int, int, int]  # channels, height, width
+
+
+class ImageDomain(Enum):
+    PHOTOGRAPHS = auto()
+    SHAPES = auto()  # procedural images, or one object on a plain background
 
 
 @dataclass(frozen=True, kw_only=True)

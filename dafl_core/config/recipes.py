@@ -1,182 +1,126 @@
-"""Recipes: a trainer config, and the config of the source that supplies training images."""
+"""Recipes: the configs of the image source, the search, the trainer and its optimizers."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-GENERATOR_LOSS_NAMES = ("onehot", "activation", "entropy")
+from dafl_core.config import sources
+from dafl_core.config.sources import SourceConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchConfig:
+    is_enabled: bool = True  # False: the initial student is trained as it is
+    # Whether widths may differ from --student's ratio, within its FLOPs and parameters.
+    allocates_widths: bool = False
+    calibrates_on_priors: bool = False  # False: on training batches
+    uses_forward_selection: bool = False  # to rank channels, in place of Optimal Brain Surgeon
+    refits_layers: bool = False  # by ridge regression, where a layer loses inputs
+    # Forward FLOPs for each second of the budget; calibration then takes a tenth of it on a CPU.
+    calibration_flops_per_second: float = 2e9
+    calibration_images_per_step: int = 4
+    # The error on real images after training, for each unit of error on generated ones before it.
+    depth_error_factor: float = 0.8
+    width_error_factor: float = 1.2
+    # A channel that no generated image excites may still respond to real ones.
+    min_pruning_error: float = 0.002
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainerConfig:
-    init: str = "scratch"
+    init: str = "scratch"  # or inherit; in a resolved recipe, also continued
     batch_size: int | None = None  # None: chosen from the teacher's FLOPs and the device
-    generator_update_interval: int = 5  # student steps for each update of the source
-    # Inherited weights: rank channels on synthetic images, and refit the next layer.
-    reconstruct_weights: bool = True
-    probe_priors: bool = True
     temperature: float = 8.0
     # A randomly initialized student learns more from softer targets.
     scratch_temperature_factor: float = 1.0
     match: str = "logits"
+    matches_layer_inputs: bool = False  # under `blocks`, if the networks share no block
+    # A student can reproduce blocks of equal shape closely, but not a layer wider than its own.
+    block_loss_weight: float = 500.0
+    projected_loss_weight: float = 20.0
+    forcing_fraction: float = 0.0  # of training, over which teacher forcing decays to 0
+    updates_batch_norm: bool = False  # inherited layers keep the statistics of the real data
+    fast_kernels: bool = True
+    report_seconds: float = 0.5
+    max_snapshot_overhead: float = 0.1  # for each kind of snapshot, of the training time
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    adam_learning_rate: float = 0.02
+    # Adam moves every weight equally, so a layer's output changes in proportion to its fan-in.
+    max_full_rate_fan_in: int = 128
     muon_learning_rate: float | None = 0.06  # None: Adam on all parameters
     muon_weight_decay: float = 0.0
-    adam_learning_rate: float = 0.02
+    # If set, EigenbasisAdam replaces both. It is divided by the layer count, of at least 20.
+    relative_learning_rate: float | None = None
+    uses_eigenbasis: bool = True
     learning_rate_decay: bool = True
-    fast_kernels: bool = True
-
-
-@dataclass(frozen=True, kw_only=True)
-class SourceConfig:
-    """Base class of the image sources' configs."""
-
-    uses_generator: ClassVar[bool] = False  # whether --alpha, --beta and --onehot apply
-    requires_images: ClassVar[bool] = False
-    requires_labels: ClassVar[bool] = False
-    requires_batch_norm: ClassVar[bool] = False
-
-    def list_loss_names(self, beta: float) -> tuple[str, ...]:
-        """The loss terms that the source reports for every teacher."""
-        return GENERATOR_LOSS_NAMES if self.uses_generator else ()
-
-
-@dataclass(frozen=True, kw_only=True)
-class RandomProceduralSourceConfig(SourceConfig):
-    probe_priors: bool = True
-    replay_fraction: float = 0.65  # of each batch; the remainder is newly rendered
-    replay_affine_strength: float = 0.4
-    replay_elastic: bool = True
-
-
-@dataclass(frozen=True, kw_only=True)
-class GuidedSourceConfig(RandomProceduralSourceConfig):
-    uses_generator: ClassVar[bool] = True
-
-    generator_learning_rate: float = 0.22
-    generator_affine_strength: float = 0.15
-    class_quota: bool = True
-    batch_norm_loss: bool = True
-
-    def list_loss_names(self, beta: float) -> tuple[str, ...]:
-        return GENERATOR_LOSS_NAMES + (("quota",) if self.class_quota and beta > 0 else ())
-
-
-@dataclass(frozen=True, kw_only=True)
-class ConvolutionalSourceConfig(SourceConfig):
-    uses_generator: ClassVar[bool] = True
-
-    generator_learning_rate: float = 0.03
-    # The fractions by which each update shrinks the generator's weights before perturbing them.
-    latent_restart_rate: float = 0.05
-    shared_restart_rate: float = 0.02
-    # One augmentation serves the generator's update and the student's batch.
-    affine_strength: float = 1.0
-    elastic_strength: float = 1.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class DcganSourceConfig(SourceConfig):
-    uses_generator: ClassVar[bool] = True
-
-    generator_learning_rate: float = 0.2
-    reuse_batch: bool = True  # the student trains on the batch of the generator's update
-
-
-@dataclass(frozen=True, kw_only=True)
-class InversionSourceConfig(SourceConfig):
-    requires_batch_norm: ClassVar[bool] = True
-
-    generator_learning_rate: float = 0.25
-    generator_affine_strength: float = 0.15
-    restart_interval: int = 40
-    replay_affine_strength: float = 0.7
-
-
-@dataclass(frozen=True, kw_only=True)
-class NoiseSourceConfig(SourceConfig):
-    pass
-
-
-@dataclass(frozen=True, kw_only=True)
-class DatasetSourceConfig(SourceConfig):
-    requires_images: ClassVar[bool] = True
-
-
-@dataclass(frozen=True, kw_only=True)
-class LabeledDatasetSourceConfig(DatasetSourceConfig):
-    requires_labels: ClassVar[bool] = True
+    is_finetuning: bool = False  # inherited weights are near an optimum, and take lower rates
+    finetuning_scale: float = 1.2  # divided by the square root of the depth
+    # A longer run fine-tunes at a lower rate, or inherited weights overfit the synthetic images.
+    max_full_rate_steps: int = 500
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """`resolve_recipe` adapts one of RECIPES to a teacher. The engine reads only that result."""
+
     source: SourceConfig
     trainer: TrainerConfig = TrainerConfig()
-    data_free: bool = True
+    optimizer: OptimizerConfig = OptimizerConfig()
+    search: SearchConfig = SearchConfig()
 
 
 RECIPES = {
     "fast": Recipe(
-        GuidedSourceConfig(),
+        sources.GuidedProceduralSourceConfig(),
         TrainerConfig(
             init="inherit", match="blocks", temperature=4.0, scratch_temperature_factor=3.0
         ),
     ),
-    "dafl": Recipe(
-        ConvolutionalSourceConfig(), TrainerConfig(temperature=20.0, generator_update_interval=3)
-    ),
+    "dafl": Recipe(sources.ConvolutionalSourceConfig(), TrainerConfig(temperature=20.0)),
     "paper": Recipe(
-        DcganSourceConfig(),
-        TrainerConfig(
-            batch_size=512,
-            generator_update_interval=1,
-            temperature=1.0,
-            muon_learning_rate=None,
-            adam_learning_rate=0.002,
-            learning_rate_decay=False,
-            fast_kernels=False,
+        sources.DcganSourceConfig(),
+        TrainerConfig(batch_size=512, temperature=1.0, fast_kernels=False),
+        OptimizerConfig(
+            muon_learning_rate=None, adam_learning_rate=0.002, learning_rate_decay=False
         ),
     ),
-    "noise": Recipe(NoiseSourceConfig()),
+    "noise": Recipe(sources.NoiseSourceConfig()),
     "inversion": Recipe(
-        InversionSourceConfig(),
-        TrainerConfig(match="blocks", temperature=4.0, generator_update_interval=2),
+        sources.InversionSourceConfig(), TrainerConfig(match="blocks", temperature=4.0)
     ),
-    "proxy": Recipe(DatasetSourceConfig()),
-    "real": Recipe(DatasetSourceConfig(), data_free=False),
-    "labels": Recipe(LabeledDatasetSourceConfig(), TrainerConfig(temperature=1.0), data_free=False),
+    "proxy": Recipe(sources.DatasetSourceConfig()),
+    "real": Recipe(sources.DatasetSourceConfig()),
+    "labels": Recipe(sources.LabeledDatasetSourceConfig(), TrainerConfig(temperature=1.0)),
 }
+REAL_DATA_RECIPES = ("real", "labels")  # the others are data-free
 
-# For each --without value, the fields that it overrides in `fast`'s trainer and source configs.
+# For each --without value, the fields that it overrides in `fast`.
 ABLATION_OVERRIDES: dict[str, dict[str, Any]] = {
-    "generator": {"source_class": RandomProceduralSourceConfig},
-    "painters": {
-        "source_class": ConvolutionalSourceConfig,
-        "generator_learning_rate": ConvolutionalSourceConfig.generator_learning_rate,
-    },
+    "generator": {"source": sources.RandomProceduralSourceConfig()},
+    "painters": {"source": sources.ConvolutionalSourceConfig(update_interval=5)},
     "mixing": {"replay_fraction": 1.0},
-    "probe": {"probe_priors": False},
-    "quota": {"class_quota": False},
-    "statistics": {"batch_norm_loss": False},
-    "refit": {"reconstruct_weights": False},
+    "probe": {"scores_priors": False},
+    "quota": {"uses_target_class_loss": False},
+    "statistics": {"batch_norm_weight": 0.0},
+    "refit": {"is_enabled": False},
     "augmentation": {
-        "replay_affine_strength": 0.0,
+        "augmentation": sources.AugmentationConfig(),
         "generator_affine_strength": 0.0,
-        "affine_strength": 0.0,
+        "generator_uses_shifts": False,
     },
-    "muon": {"muon_learning_rate": None, "adam_learning_rate": 0.008},
+    "muon": {"muon_learning_rate": None, "adam_learning_rate": 0.008, "uses_eigenbasis": False},
 }
 
 
-def override_recipe(recipe: Recipe, overrides: Iterable[dict[str, Any]]) -> Recipe:
-    """Applies `overrides` in order. Each config takes the fields that it declares."""
-    values = vars(recipe.trainer) | vars(recipe.source) | {"source_class": type(recipe.source)}
-    for override in overrides:
-        values |= override
-
-    def create_config(config_class: Any) -> Any:
-        names = values.keys() & {field.name for field in fields(config_class)}
-        return config_class(**{name: values[name] for name in names})
-
-    return replace(
-        recipe, source=create_config(values["source_class"]), trainer=create_config(TrainerConfig)
+def override_recipe(recipe: Recipe, overrides: Mapping[str, Any]) -> Recipe:
+    """`source` replaces that config. Then each config takes the fields that it declares."""
+    configs = vars(recipe) | {"source": overrides.get("source", recipe.source)}
+    return Recipe(
+        **{
+            section: replace(config, **{k: v for k, v in overrides.items() if k in vars(config)})
+            for section, config in configs.items()
+        }
     )

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from dafl_core.config import limits
 from dafl_core.config.bundled import BUNDLED_TEACHERS
+from dafl_core.config.choices import PRECISIONS, RUNTIMES, TEACHER_STUDENT
 from dafl_core.config.options import (
     Option,
     define_option,
@@ -15,7 +16,13 @@ from dafl_core.config.options import (
     parse_integers,
     parse_names,
 )
-from dafl_core.config.recipes import ABLATION_OVERRIDES, RECIPES, Recipe, override_recipe
+from dafl_core.config.recipes import (
+    ABLATION_OVERRIDES,
+    REAL_DATA_RECIPES,
+    RECIPES,
+    Recipe,
+    override_recipe,
+)
 from dafl_core.config.specs import (
     ModelKind,
     is_factory,
@@ -27,16 +34,6 @@ from dafl_core.errors import DaflError
 
 DEFAULT_SECONDS = 10.0
 DEVICE_NAMES = ("auto", "cpu", "cuda", "mps")
-PRECISIONS = ("float32", "int8")
-RUNTIME_NAMES = {
-    "onnxruntime": "ONNX Runtime",
-    "openvino": "OpenVINO",
-    "opencv": "OpenCV",
-    "tensorrt": "TensorRT",
-}
-RUNTIMES = tuple(RUNTIME_NAMES)
-INTERFACES = ("original", "pixels")
-TEACHER_STUDENT = "teacher"  # the --student that is the unchanged teacher
 MAX_SEED = 2**32 - 1
 _MAX_SECONDS = 30 * 24 * 3600
 QUANTIZATION_STEPS = 100  # of the generator, as no student is trained
@@ -265,7 +262,7 @@ class RunConfig:
             raise DaflError("--seconds and --steps are mutually exclusive. Give one of them.")
         if self.without and self.recipe != "fast":
             raise DaflError(t"--without requires --recipe fast; got --recipe {self.recipe}.")
-        recipe = self.resolved_recipe
+        recipe = self.requested_recipe
         if recipe.source.requires_labels and recipe.trainer.match != "logits":
             raise DaflError(t"--match {self.match}: --recipe labels does not use the teacher.")
         if recipe.source.requires_images != (self.data is not None):
@@ -284,7 +281,7 @@ class RunConfig:
                 "--student, --speedup and --max-drop each choose the student. Give one of them.",
                 field="student",
             )
-        if self.searches_student and self.resolved_recipe.trainer.init != "inherit":
+        if self.searches_student and self.requested_recipe.trainer.init != "inherit":
             raise DaflError(
                 "--speedup and --max-drop start from the teacher's weights. "
                 "Use --recipe fast, or --init inherit."
@@ -322,22 +319,22 @@ class RunConfig:
             )
 
     @property
-    def resolved_recipe(self) -> Recipe:
-        """For the requested initial weights. A run's student may be unable to inherit any."""
-        return self.resolve_recipe(self.init or RECIPES[self.recipe].trainer.init)
+    def requested_recipe(self) -> Recipe:
+        """The named recipe with `recipe_overrides`. `resolve_recipe` adapts it to the teacher."""
+        return override_recipe(RECIPES[self.recipe], self.recipe_overrides)
 
-    def resolve_recipe(self, init: str) -> Recipe:
-        """The named recipe with this config's ablations and overrides applied."""
-        recipe = RECIPES[self.recipe]
-        factor = recipe.trainer.scratch_temperature_factor if init == "scratch" else 1
-        overrides = {
-            "init": init,
-            "match": self.match or recipe.trainer.match,
-            "temperature": self.temperature or factor * recipe.trainer.temperature,
-            "reuse_batch": self.paper_images == "reuse",
-        }
-        ablations = [ABLATION_OVERRIDES[name] for name in self.without or ()]
-        return override_recipe(recipe, [*ablations, overrides])
+    @property
+    def recipe_overrides(self) -> dict[str, Any]:
+        """The recipe's fields that this config sets."""
+        values: dict[str, Any] = {"reuse_batch": self.paper_images == "reuse"}
+        for name in self.without or ():
+            values |= ABLATION_OVERRIDES[name]
+        options = {"init": self.init, "match": self.match, "temperature": self.temperature}
+        return values | {name: value for name, value in options.items() if value}
+
+    @property
+    def trains_on_real_data(self) -> bool:
+        return self.recipe in REAL_DATA_RECIPES
 
     @property
     def searches_student(self) -> bool:

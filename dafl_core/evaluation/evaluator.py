@@ -2,11 +2,12 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from dafl_core.data.batching import PredictFunction
 from dafl_core.data.dataset import ImageDataset, hash_images
 from dafl_core.errors import DaflError, Message
 from dafl_core.evaluation.class_statistics import ClassMeanAccumulator, create_thumbnails
@@ -19,9 +20,6 @@ from dafl_core.evaluation.teacher_check import is_near_chance, list_teacher_warn
 from dafl_core.storage.arrays import Predictions, RealClassMeans
 from dafl_core.storage.schema import ClassRecall, Evaluation
 
-type PredictFunction = Callable[[np.ndarray], np.ndarray]  # uint8 [N, C, H, W] to logits
-
-_MAX_BATCH_ELEMENTS = 2**19
 _MAX_DISAGREEMENT_COUNT = 40
 
 
@@ -55,19 +53,6 @@ class TeacherEvaluation:
     def compute_online_class_accuracy(self, logits: np.ndarray) -> np.ndarray:
         predictions = _decide_labels(logits, self.dataset)
         return compute_class_accuracy(predictions, self.labels[self.online_mask], self.class_count)
-
-
-def create_batched_predictor(forward: Callable[[np.ndarray], np.ndarray]) -> PredictFunction:
-    """`forward` receives float32 pixels from 0 to 1, in batches of bounded size."""
-
-    def predict(images: np.ndarray) -> np.ndarray:
-        batch_size = max(1, _MAX_BATCH_ELEMENTS // math.prod(images.shape[1:]))
-        batches = (
-            images[start : start + batch_size] for start in range(0, len(images), batch_size)
-        )
-        return np.concatenate([forward(batch.astype(np.float32) / 255) for batch in batches])
-
-    return predict
 
 
 def evaluate_teacher(

@@ -1,29 +1,29 @@
-"""`measure_deployment`: latency and accuracy of a run's student, its variants and baselines."""
+"""`measure_deployment`: latency and accuracy of some points of a run's frontier."""
 
 from copy import replace
 
-from dafl_core.config.run_config import PRECISIONS
-from dafl_core.deployment.latency import profile_layers
-from dafl_core.deployment.resizing import list_resolutions
 from dafl_core.evaluation.evaluator import TeacherEvaluation, create_evaluation, predict_labels
-from dafl_core.evaluation.onnx_inference import create_onnx_predictor
 from dafl_core.jobs.evaluation_job import (
     check_stored_teacher,
     open_own_dataset,
     open_report_dataset,
 )
-from dafl_core.jobs.graph_variants import VariantBuilder
+from dafl_core.onnx_graphs.latency import profile_layers
+from dafl_core.onnx_graphs.session import create_onnx_predictor
+from dafl_core.pipeline.candidate_files import CandidateFileBuilder
+from dafl_core.pipeline.model_files import get_frontier
+from dafl_core.search.selection import select_for_deployment
 from dafl_core.storage.file_warnings import (
-    VARIANT_ADVICE,
+    CANDIDATE_ADVICE,
     list_accuracy_warnings,
     list_estimate_warnings,
     list_exceeded_drops,
     list_speed_warnings,
 )
+from dafl_core.storage.quality_warnings import get_advice
 from dafl_core.storage.run import Run
-from dafl_core.storage.schema import Candidate, Deployment, GraphVariant, LatencySetting
+from dafl_core.storage.schema import CandidateMetrics, Deployment, LatencySetting
 from dafl_core.storage.store import RunStore
-from dafl_core.storage.verdict import get_advice
 
 # Scoring a dozen candidates on more images than this many pixels would take over a few minutes.
 _MAX_SCORED_PIXELS, _MAX_SCORED_IMAGES = 1000 * 224**2, 10_000
@@ -37,24 +37,26 @@ def measure_deployment(
     setting = setting or run.latency_setting
     dataset = open_report_dataset(store, run, data) if data else open_own_dataset(store, run)
     with store.acquire_lock():
-        builder = VariantBuilder(run)
+        builder = CandidateFileBuilder(run)
         graphs = {item: builder.build_graph(item) for item in (builder.teacher, builder.student)}
         teacher_layers, student_layers = (profile_layers(g, setting) for g in graphs.values())
-        graphs |= builder.build_possible_graphs(_list_variants(builder))
-        files = [builder.build_file(variant, graph=graph) for variant, graph in graphs.items()]
+        graphs |= builder.build_possible_graphs(
+            select_for_deployment(get_frontier(run), builder.student)
+        )
+        files = [builder.build_file(spec, graph=graph) for spec, graph in graphs.items()]
         candidates = [
-            Candidate(
-                variant=variant,
+            CandidateMetrics(
+                spec=spec,
                 latency_ms=latency,
                 bytes=len(file),
-                agreement_estimate=builder.estimate_agreement(variant, graph),
+                agreement_estimate=builder.estimate_agreement(spec, graph),
             )
-            for (variant, graph), file, latency in zip(
+            for (spec, graph), file, latency in zip(
                 graphs.items(), files, builder.measure_latencies(files, setting), strict=True
             )
         ]
         del files
-        warnings = run.estimate.warnings
+        warnings = run.profile.warnings
         if dataset:
             height, width = builder.teacher.resolution
             max_count = min(_MAX_SCORED_IMAGES, _MAX_SCORED_PIXELS // (height * width))
@@ -70,7 +72,7 @@ def measure_deployment(
     speedups = (candidates[0].latency_ms / item.latency_ms for item in candidates)
     candidates = [
         item
-        if builder.is_teacher(item.variant)
+        if builder.is_teacher(item.spec)
         else replace(item, warnings=item.warnings + list_speed_warnings(speedup))
         for item, speedup in zip(candidates, speedups, strict=True)
     ]
@@ -88,30 +90,14 @@ def measure_deployment(
     return deployment
 
 
-def _list_variants(builder: VariantBuilder) -> list[GraphVariant]:
-    """At each precision: the teacher at three resolutions, and the student at its own and near."""
-    teacher, student = builder.teacher, builder.student
-    resolutions = list_resolutions(teacher.resolution)
-    index = sum(resolution > student.resolution for resolution in resolutions)
-    return [
-        replace(variant, precision=precision, resolution=resolution)
-        for variant, variant_resolutions in (
-            (teacher, resolutions[:5:2]),
-            (student, [student.resolution, *resolutions[index + 2 : index + 3]]),
-        )
-        for resolution in variant_resolutions
-        for precision in PRECISIONS
-    ]
-
-
 def _score_candidates(
-    run: Run, candidates: list[Candidate], graphs: list[bytes], teacher: TeacherEvaluation
-) -> list[Candidate]:
+    run: Run, candidates: list[CandidateMetrics], graphs: list[bytes], teacher: TeacherEvaluation
+) -> list[CandidateMetrics]:
     predictions = predict_labels(list(map(create_onnx_predictor, graphs[1:])), teacher.dataset)
     scored = []
     for index, predicted in enumerate([teacher.teacher_predictions, *predictions]):
         evaluation = create_evaluation(predicted, teacher)
-        advice = get_advice(run.config) if index == 1 else VARIANT_ADVICE
+        advice = get_advice(run.config) if index == 1 else CANDIDATE_ADVICE
         warnings = list_accuracy_warnings(evaluation, advice)
         if index == 1 and run.config.max_drop is not None:
             warnings += list_exceeded_drops(evaluation, run.config.max_drop)

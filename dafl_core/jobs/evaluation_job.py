@@ -19,7 +19,7 @@ from dafl_core.evaluation.evaluator import (
     run_teacher,
 )
 from dafl_core.evaluation.normalization_check import check_normalization
-from dafl_core.jobs.model_files import create_run_predictor
+from dafl_core.pipeline.model_files import create_run_predictor
 from dafl_core.storage.arrays import (
     Predictions,
     SelectionImages,
@@ -28,10 +28,10 @@ from dafl_core.storage.arrays import (
     write_arrays,
 )
 from dafl_core.storage.file_warnings import list_accuracy_warnings
+from dafl_core.storage.quality_warnings import get_advice
 from dafl_core.storage.run import ModelFile, Run
 from dafl_core.storage.schema import Evaluation
 from dafl_core.storage.store import RunStore
-from dafl_core.storage.verdict import get_advice
 
 _CHECKED_IMAGE_COUNT = 128
 

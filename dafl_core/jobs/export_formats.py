@@ -8,19 +8,20 @@ import safetensors.numpy
 from safetensors import safe_open
 
 from dafl_core import pipeline
+from dafl_core.config.choices import INTERFACES
 from dafl_core.config.options import Option
-from dafl_core.config.run_config import INTERFACES, OPTIONS
+from dafl_core.config.run_config import OPTIONS
 from dafl_core.data.preprocessing import resize_images
-from dafl_core.deployment.contract import (
+from dafl_core.errors import DaflError, Message
+from dafl_core.onnx_graphs.contract import (
     Contract,
     describe_onnx_file,
     describe_scores,
     describe_values,
 )
-from dafl_core.deployment.original_file import list_checked_outputs
-from dafl_core.errors import DaflError, Message
-from dafl_core.jobs.graph_variants import VariantBuilder
-from dafl_core.jobs.model_files import get_model_bytes
+from dafl_core.onnx_graphs.original_file import list_checked_outputs
+from dafl_core.pipeline.candidate_files import CandidateFileBuilder
+from dafl_core.pipeline.model_files import get_model_bytes
 from dafl_core.storage.arrays import encode_exported_samples
 from dafl_core.storage.file_warnings import describe_missing_outputs
 from dafl_core.storage.run import ModelFile, Run
@@ -66,12 +67,12 @@ class FileContent:
 def create_onnx_file(run: Run, options: ExportOptions) -> FileContent:
     """The file has run once in ONNX Runtime, with finite outputs."""
     run.check_has_student()
-    builder = VariantBuilder(run)
-    variant = builder.get_variant(options.model, options.precision, options.resolution)
-    graph = builder.build_graph(variant, options.runtime)
+    builder = CandidateFileBuilder(run)
+    spec = builder.get_spec(options.model, options.precision, options.resolution)
+    graph = builder.build_graph(spec, options.runtime)
     interface = builder.get_interface(options.interface, **options.code_overrides)
     name, warnings = options.interface or interface.default_name, []
-    content = builder.build_file(variant, name, graph)
+    content = builder.build_file(spec, name, graph)
     output_names = list_checked_outputs(content, run.metadata, name)
     if name == "original":
         if missing_names := [n for n in interface.list_output_names() if n not in output_names]:
@@ -111,7 +112,7 @@ def create_weights_file(run: Run, options: ExportOptions) -> FileContent:
     run.check_has_student()
     metadata, weights_file = run.metadata, _WEIGHT_FILES[options.model]
     content = run.read_model_file(weights_file)
-    shape = (metadata.input_shape[0], *run.get_stored_variant(options.model).resolution)
+    shape = (metadata.input_shape[0], *run.get_stored_spec(options.model).resolution)
     values = describe_values(metadata, "original")
     if shape != metadata.input_shape:
         (height, width), (new_height, new_width) = metadata.input_shape[1:], shape[1:]

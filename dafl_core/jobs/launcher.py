@@ -16,7 +16,7 @@ from dafl_core.storage.schema import (
     Deployment,
     Evaluation,
     LatencySetting,
-    RunEstimate,
+    RunProfile,
     decode_json,
     encode_json,
 )
@@ -64,11 +64,11 @@ def launch_sweep(store: RunStore, config: SweepConfig) -> Sweep:
     return sweep
 
 
-def estimate_in_worker(store: RunStore, config: RunConfig) -> RunEstimate:
+def profile_in_worker(store: RunStore, config: RunConfig) -> RunProfile:
     request = protocol.EstimateRequest(
         store_directory=str(store.root_directory), config=config.with_absolute_paths().to_mapping()
     )
-    return _run_worker_request(request, RunEstimate)
+    return _run_worker_request(request, RunProfile)
 
 
 def evaluate_in_worker(

@@ -5,30 +5,27 @@ torch is imported only once the store's lock is held, so a queued run costs the 
 
 import signal
 import threading
-import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from copy import replace
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dafl_core import jobs, pipeline
+from dafl_core import pipeline
 from dafl_core.config.budgets import needs_sized_budget
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import (
     DaflError,
     Message,
-    NonFiniteLossError,
     describe_os_error,
     summarize_exception,
 )
-from dafl_core.jobs.run_controller import RunController
 from dafl_core.storage.job_directory import check_output_directory
 from dafl_core.storage.run import Run
-from dafl_core.storage.schema import Progress, RunEstimate, State, Status
+from dafl_core.storage.schema import Progress, RunProfile, Stage, State, Status
 from dafl_core.storage.store import RunStore, StoppedWhileQueuedError
-from dafl_core.storage.verdict import list_missed_targets
+from dafl_core.training.monitor import StageMonitor
 
 if TYPE_CHECKING:
     from dafl_core.evaluation.evaluator import TeacherEvaluation
@@ -39,7 +36,7 @@ class RunCallback:
 
     def on_queued(self) -> None: ...
 
-    def on_train_start(self, estimate: RunEstimate) -> None: ...
+    def on_train_start(self, profile: RunProfile) -> None: ...
 
     def on_progress(self, progress: Progress) -> None: ...
 
@@ -90,19 +87,19 @@ def execute_run(
         if run is None:
             run = store.create_run(request.config, request.output_directory, request.parent)
             should_stop = supervise_run(run)
-        if needs_sized_budget(request.config) and prepared.estimate.budget_seconds:
-            run.set_budget(prepared.estimate.budget_seconds)
-        _train_and_finalize(run, request, prepared, callback, should_stop)
+        if needs_sized_budget(request.config) and prepared.profile.budget_seconds:
+            run.set_budget(prepared.profile.budget_seconds)
+        _run_stages(pipeline.RunRecorder(run, prepared), callback, should_stop, request.is_trial)
     return run
 
 
-def estimate_run(
+def profile_run(
     store: RunStore,
     config: RunConfig,
     callback: RunCallback | None = None,
     *,
     measures_latency: bool = True,
-) -> RunEstimate:
+) -> RunProfile:
     """A dry run. It holds the lock, because it both uses and measures the machine.
 
     Latency needs both networks exported, which takes longer than all the rest.
@@ -112,10 +109,14 @@ def estimate_run(
         pipeline.preserve_caller_rng(config),
     ):
         prepared = pipeline.prepare_run(store, config)
-        if prepared.search:
-            return prepared.search.check_speedup(prepared.estimate)
+        if config.searches_student:
+            return (
+                pipeline.check_speedup(prepared, config.speedup)
+                if config.speedup
+                else prepared.profile
+            )
         if not measures_latency or config.keeps_teacher:
-            return prepared.estimate
+            return prepared.profile
         return pipeline.measure_planned_latencies(prepared, config)
 
 
@@ -131,68 +132,34 @@ def handle_stop_signals() -> Iterator[Callable[[], bool]]:
         yield received.is_set
 
 
-def _train_and_finalize(
-    run: Run,
-    request: RunRequest,
-    prepared: pipeline.PreparedRun,
+def _run_stages(
+    recorder: pipeline.RunRecorder,
     callback: RunCallback,
     should_stop: Callable[[], bool],
+    is_trial: bool,
 ) -> None:
-    recorder = pipeline.RunRecorder(run, prepared)
-    callback.on_train_start(prepared.estimate)
-    controller = RunController(
-        run, prepared.trainer, recorder, should_stop, accepts_weights=not request.is_trial
-    )
-    state, message = State.FINISHED, Message("")
-    try:
-        for progress in prepared.trainer.train(should_stop, controller.should_report):
-            recorder.record_progress(progress)
+    prepared = recorder.prepared
+    callback.on_train_start(prepared.profile)
+    controller = pipeline.RunController(recorder, should_stop, accepts_weights=not is_trial)
+
+    def report_progress(progress: Progress) -> None:
+        recorder.record_progress(progress)
+        if progress.stage != Stage.EXPORT:
             callback.on_progress(progress)
             if progress.fraction < 1:
                 controller.apply_requests()
-        if should_stop() and (recorder.progress.fraction < 1 or prepared.search):
-            state = State.STOPPED
-    except NonFiniteLossError as error:
-        state, message = State.FAILED, error.message
-    callback.on_train_end()
-    recorder.write_device_notes()
+        elif not progress.stage_fraction:
+            callback.on_train_end()
 
-    # Such a student is scored on its ONNX file. Any other is exported once its score is shown.
-    is_delivered = request.config.searches_student or run.estimate.precision == "int8"
-    if is_delivered or not request.is_trial:
-        recorder.write_probe_images(is_required=is_delivered)
-    predict_student = None
-    if is_delivered:
-        try:
-            predict_student = jobs.run_completion.deliver_student(
-                run, prepared, recorder, should_stop
-            )
-            if should_stop() and request.config.max_drop is not None and state == State.FINISHED:
-                state = State.STOPPED
-        except DaflError as error:
-            # The student is kept, and scored in torch.
-            state, message = State.FAILED, error.message
-            run.set_estimate(replace(run.estimate, precision="float32"))
-    final_metrics = recorder.finalize_run(predict_student)
-    status = Status(state=State.RUNNING, progress=recorder.progress, final_metrics=final_metrics)
-    run.set_status(status)
-    # A stored run never executes its factory, so that graph cannot be exported later.
-    if is_delivered or not request.is_trial or request.config.uses_custom_factory:
-        try:
-            if not is_delivered:
-                pipeline.export_graphs(run, prepared.inputs.teacher, prepared.trainer.student)
-            jobs.run_completion.record_latencies(
-                run, is_brief=not request.config.speedup or state != State.FINISHED
-            )
-        except DaflError as error:
-            message = message or error.message
-    try:
-        recorder.write_representation_analysis()
-    except Exception:  # noqa: BLE001 - it is for display only, and the student is already saved
-        _log_exception(run, "The representation analysis failed.")
-    if state == State.FINISHED and (missed_targets := list_missed_targets(run)):
-        state, message = State.FAILED, missed_targets[0]
-    run.set_status(replace(status, state=state, message=message))
+    monitor = StageMonitor(
+        prepared.setup.budget,
+        prepared.setup.recipe,
+        on_progress=report_progress,
+        should_stop=should_stop,
+        should_report=controller.should_report,
+        step_seconds=prepared.profile.step_seconds,
+    )
+    pipeline.run_stages(recorder, monitor, is_trial=is_trial)
 
 
 @contextmanager
@@ -214,10 +181,4 @@ def _record_failure(run: Run) -> Iterator[None]:
                     t"The traceback is in the run's {run.log_path.name}."
                 )
         run.set_status(replace(run.status, state=State.FAILED, message=message))
-        _log_exception(run, "The run failed.")
-
-
-def _log_exception(run: Run, message: str) -> None:
-    """Not through `logging`, whose handlers would show the traceback to an API caller."""
-    with suppress(OSError), run.log_path.open("a", encoding="utf-8") as file:
-        file.write(f"{message}\n{traceback.format_exc()}")
+        run.log_exception("The run failed.")

@@ -15,7 +15,7 @@ from dafl_core.errors import DaflError, Message
 from dafl_core.jobs import ray_executor
 from dafl_core.jobs.run_job import RunCallback, RunRequest, execute_run, handle_stop_signals
 from dafl_core.storage.run import ModelFile, Run
-from dafl_core.storage.schema import Progress, RunEstimate, State, Status
+from dafl_core.storage.schema import Progress, RunProfile, State, Status
 from dafl_core.storage.store import RunStore, StoppedWhileQueuedError
 from dafl_core.storage.sweep import Sweep
 
@@ -31,7 +31,7 @@ _TRIAL_INTERVAL_SECONDS = 0.1
 class SweepCallback:
     """Receives a sweep's lifecycle events. The default methods do nothing."""
 
-    def on_sweep_start(self, sweep: Sweep, estimate: RunEstimate) -> None: ...
+    def on_sweep_start(self, sweep: Sweep, profile: RunProfile) -> None: ...
 
     def on_progress(self, progress: Progress) -> None: ...
 
@@ -139,8 +139,8 @@ def _execute_unfinished_trials(
 ) -> None:
     trials = validated.trials
     configs = {index: trials[index].config for index in sweep.list_unfinished_indices()}
-    estimate = validated.estimate
-    training_seconds = estimate.budget_seconds or (estimate.expected_steps * estimate.step_seconds)
+    profile = validated.profile
+    training_seconds = profile.budget_seconds or (profile.expected_steps * profile.step_seconds)
     estimator = _ProgressEstimator(len(trials), len(trials) - len(configs), training_seconds)
 
     def report_progress() -> None:
@@ -148,7 +148,7 @@ def _execute_unfinished_trials(
         sweep.set_status(Status(state=State.RUNNING, progress=progress))
         callback.on_progress(progress)
 
-    callback.on_sweep_start(sweep, estimate)
+    callback.on_sweep_start(sweep, profile)
     report_progress()
     for run in executor.execute_trials(sweep, configs, should_stop, report_progress):
         estimator.record_trial_end()

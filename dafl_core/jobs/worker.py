@@ -12,7 +12,7 @@ from dafl_core.config.sweep_config import SweepConfig
 from dafl_core.errors import DaflError, describe_os_error
 from dafl_core.jobs import protocol
 from dafl_core.jobs.process import run_process
-from dafl_core.jobs.run_job import RunRequest, estimate_run, execute_run
+from dafl_core.jobs.run_job import RunRequest, execute_run, profile_run
 from dafl_core.jobs.sweep_job import execute_sweep
 from dafl_core.storage.job_directory import JobDirectory
 from dafl_core.storage.run import Run
@@ -36,7 +36,7 @@ def handle_request(request: protocol.WorkerRequest) -> object:
             _redirect_output_to_log(sweep)
             execute_sweep(store, SweepConfig.from_mapping(request.config), None, sweep.directory)
         case protocol.EstimateRequest():
-            return estimate_run(
+            return profile_run(
                 store, RunConfig.from_mapping(request.config), measures_latency=False
             )
         case protocol.EvaluateRequest():

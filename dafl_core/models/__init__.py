@@ -1,1 +1,1 @@
-"""Classifiers: architectures, checkpoints, hooks, profiling and device selection."""
+"""Classifiers: architectures, checkpoints, hooks, blocks, profiling and device selection."""

@@ -17,7 +17,6 @@ from torch.nn import functional
 from dafl_core.config.specs import ModelKind, parse_architecture_spec
 from dafl_core.errors import DaflError, import_optional_dependency, summarize_exception
 from dafl_core.models.cifar_resnets import CifarResNet, create_projection_shortcut
-from dafl_core.models.onnx_import.loading import create_onnx_network
 from dafl_core.storage.schema import ModelConstruction
 
 # torchvision sets `transform_input` on these when it loads ImageNet weights; the suffix does too.
@@ -92,8 +91,6 @@ def create_model(
         assert spec.path is not None
         return _call_factory(spec.path, spec.name)
     construction = construction or ModelConstruction()
-    if construction.onnx_graph:
-        return create_onnx_network(construction.onnx_graph)
     if construction.transformers_config:
         return _create_transformers_model(construction.transformers_config)
     if arch in BUILT_IN_ARCHITECTURES:

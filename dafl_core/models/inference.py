@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from dafl_core.evaluation.evaluator import PredictFunction, create_batched_predictor
+from dafl_core.data.batching import PredictFunction, create_batched_predictor
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.cpu_kernels import forward_with_fast_kernels
 

@@ -39,12 +39,16 @@ def select_output(outputs: dict[str, Tensor], stated: str | None, class_count: i
             return named_keys[0]
         keys = [key for key in outputs if max(widths[key], 2) == class_count] or list(outputs)
         # Class scores come straight from a layer, and an embedding feeds the layer that gives them.
-        heads = [key for key in keys if _comes_from(outputs[key], _LAYER_NODES, _HEAD_SUFFIX_NODES)]
+        heads = [
+            key
+            for key in keys
+            if _has_source_operator(outputs[key], _LAYER_NODES, _HEAD_SUFFIX_NODES)
+        ]
         embeddings = [
             key
             for key in heads
             if any(
-                widths[other] != widths[key] and _feeds(outputs[key], outputs[other])
+                widths[other] != widths[key] and _is_autograd_ancestor(outputs[key], outputs[other])
                 for other in heads
             )
         ]
@@ -58,19 +62,22 @@ def select_output(outputs: dict[str, Tensor], stated: str | None, class_count: i
     )
 
 
-def _comes_from(tensor: Tensor, names: tuple[str, ...], skipped_names: tuple[str, ...]) -> bool:
+def _has_source_operator(
+    tensor: Tensor, names: tuple[str, ...], skipped_names: tuple[str, ...]
+) -> bool:
     node = tensor.grad_fn
     while node is not None and any(name in node.name().lower() for name in skipped_names):
         node = node.next_functions[0][0]
     return node is not None and any(name in node.name().lower() for name in names)
 
 
-def _feeds(source: Tensor, target: Tensor) -> bool:
-    return any(node is source.grad_fn for node in _iterate_ancestors(target))
+def _is_autograd_ancestor(source: Tensor, target: Tensor) -> bool:
+    return any(node is source.grad_fn for node in iterate_ancestors(target.grad_fn))
 
 
-def _iterate_ancestors(tensor: Tensor) -> Iterator[Node]:
-    pending, visited = [tensor.grad_fn], set()
+def iterate_ancestors(root: Node | None) -> Iterator[Node]:
+    """`root`, and every autograd node from which it is computed."""
+    pending, visited = [root], set()
     while pending:
         if (node := pending.pop()) is not None and node not in visited:
             visited.add(node)

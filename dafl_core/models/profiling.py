@@ -9,24 +9,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.hooks import list_layer_names
 from dafl_core.storage.schema import ModelProfile
-
-_MAX_SMALL_INPUT_SIDE = 64
-_MAX_SMALL_LAYER_COUNT = 9
 
 
 def count_parameters(network: nn.Module) -> int:
     return sum(parameter.numel() for parameter in network.parameters())
-
-
-def has_small_input(model: Classifier) -> bool:
-    return max(model.input_shape[1:]) <= _MAX_SMALL_INPUT_SIDE
-
-
-def is_large_model(model: Classifier) -> bool:
-    """A large model cannot be retrained within a budget, so its inherited weights matter most."""
-    return len(list_layer_names(model)) > _MAX_SMALL_LAYER_COUNT or not has_small_input(model)
 
 
 def count_stored_bytes(model: Classifier) -> int:

@@ -1,7 +1,7 @@
 """Changes of a network other than its widths: its input resolution and its removed blocks."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,23 +41,26 @@ def has_teacher_weights(student: Classifier, teacher: Classifier) -> bool:
 
 
 def restructure_network(
-    network: nn.Module, resolution: Resolution | None, removed_blocks: Iterable[str]
+    network: nn.Module, resolution: Resolution | None, removed_blocks: Sequence[str]
 ) -> None:
     """In place. Raises DaflError if `network` has no such block or cannot take `resolution`."""
     try:
         for name in removed_blocks:
+            for layer_name in getattr(network.get_submodule(name), "layer_names", ()):
+                delattr(network, layer_name)  # of a FlatBlock
             network.set_submodule(name, RemovedBlock(), strict=True)
         # timm's transformers resample their position embedding.
         if resolution and callable(set_input_size := getattr(network, "set_input_size", None)):
             set_input_size(img_size=resolution)
     except Exception as error:
         raise DaflError(
-            t"The network cannot take this resolution or depth: {summarize_exception(error)}."
+            t"resolution={resolution}, removed_blocks={removed_blocks}: the network cannot be "
+            t"restructured: {summarize_exception(error)}."
         ) from error
 
 
 def restructure_model(
-    model: Classifier, resolution: Resolution | None = None, removed_blocks: Iterable[str] = ()
+    model: Classifier, resolution: Resolution | None = None, removed_blocks: Sequence[str] = ()
 ) -> Classifier:
     """A copy that takes the same input. Without `resolution`, it keeps that of `model`."""
     model = copy.deepcopy(model)

@@ -8,12 +8,12 @@ import torch
 from dafl_core.compression.student_factory import restore_student
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.config.run_config import RunConfig
-from dafl_core.exporters.graph_export import GraphExporter
 from dafl_core.models.checkpoints import load_checkpoint
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.restructuring import is_same_model
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.onnx_graphs.exporter import GraphExporter
 from dafl_core.storage.run import ModelFile, Run
+from dafl_core.teachers.loading import load_teacher
 
 
 def load_stored_student(

@@ -8,20 +8,20 @@ from dafl_core.config.sweep_config import SweepConfig, Trial
 from dafl_core.data.downloads import resolve_eval_dataset
 from dafl_core.evaluation.evaluator import TeacherEvaluation, predict_labels
 from dafl_core.evaluation.metrics import compute_accuracy
+from dafl_core.models.blocks import find_shared_blocks
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.inference import create_torch_predictor
-from dafl_core.pipeline.distillation import prepare_run
 from dafl_core.pipeline.inputs import open_training_dataset
-from dafl_core.storage.schema import BaselineResult, RunEstimate
+from dafl_core.pipeline.preparation import prepare_run
+from dafl_core.pipeline.run_setup import list_unused_components
+from dafl_core.storage.schema import BaselineResult, RunProfile
 from dafl_core.storage.store import RunStore
-from dafl_core.training.feature_distillation import find_shared_blocks
-from dafl_core.training.trainer_factory import list_unused_components
 
 
 @dataclass(frozen=True, kw_only=True)
 class ValidatedSweep:
     trials: list[Trial]
-    estimate: RunEstimate
+    profile: RunProfile
     teacher: Classifier
     teacher_evaluation: TeacherEvaluation | None
 
@@ -53,19 +53,19 @@ def validate_sweep_inputs(
     teacher, metadata = prepared.inputs.teacher, prepared.inputs.metadata
     for source in filter(None, (config.train, config.proxy)):
         open_training_dataset(store, source, metadata, require_labels=source == config.train)
-    unused_components = list_unused_components(prepared.trainer, metadata, run_config)
-    if not find_shared_blocks(teacher, prepared.trainer.student):
+    unused_components = list_unused_components(prepared.setup)
+    if not find_shared_blocks(teacher, prepared.setup.student):
         unused_components.add("blocks")
     trials = config.create_trials(unused_components)
     if needs_sized_budget(run_config):
         # Every trial gets the same sized budget, also when the sweep is resumed.
-        seconds = prepared.estimate.budget_seconds
+        seconds = prepared.profile.budget_seconds
         if stored_trials:
             seconds = stored_trials[0].config.budget_seconds
         trials = [replace(trial, config=replace(trial.config, seconds=seconds)) for trial in trials]
     return ValidatedSweep(
         trials=trials,
-        estimate=prepared.estimate,
+        profile=prepared.profile,
         teacher=teacher,
         teacher_evaluation=prepared.inputs.teacher_evaluation,
     )

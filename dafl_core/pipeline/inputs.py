@@ -14,7 +14,6 @@ from dafl_core.config.run_config import RunConfig
 from dafl_core.data.dataset import ImageDataset
 from dafl_core.data.dataset_factory import open_dataset
 from dafl_core.data.downloads import resolve_eval_dataset
-from dafl_core.diagnostics.input_check import check_teacher_input
 from dafl_core.errors import DaflError, Message, attribute_errors_to
 from dafl_core.evaluation.evaluator import TeacherEvaluation, evaluate_teacher
 from dafl_core.evaluation.normalization_check import check_normalization
@@ -22,13 +21,14 @@ from dafl_core.models.classifier import Classifier
 from dafl_core.models.device import preserve_device_rng, select_device
 from dafl_core.models.hooks import find_feature_layer
 from dafl_core.models.inference import create_torch_predictor
-from dafl_core.models.live_teacher import describe_module
 from dafl_core.models.profiling import count_flops
-from dafl_core.models.teacher_loading import load_teacher
 from dafl_core.pipeline.artifacts import load_stored_models, load_stored_student
 from dafl_core.storage.arrays import SelectionImages, read_optional_arrays
 from dafl_core.storage.run import ModelFile, Run
 from dafl_core.storage.store import RunStore
+from dafl_core.teachers.input_check import check_teacher_input
+from dafl_core.teachers.live_teacher import describe_module
+from dafl_core.teachers.loading import load_teacher
 
 # What one snapshot may cost during training: teacher FLOPs, and bytes of pixels.
 _SNAPSHOT_FLOPS, _SNAPSHOT_BYTES = 5e9, 32e6
@@ -90,7 +90,7 @@ def load_run_inputs(
     warnings: list[Message] = []
     training_images = training_labels = None
     if config.data:
-        requires_labels = config.resolved_recipe.source.requires_labels
+        requires_labels = config.requested_recipe.source.requires_labels
         with attribute_errors_to("data"):
             dataset = open_training_dataset(store, config.data, metadata, requires_labels)
             training_images, training_labels = load_training_data(dataset, metadata)

@@ -10,10 +10,10 @@ from dafl_core.config.run_config import RunConfig
 from dafl_core.evaluation.class_statistics import create_snapshot
 from dafl_core.models.device import seed_generators
 from dafl_core.models.inference import create_torch_predictor
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.pipeline.run_setup import create_setup
 from dafl_core.storage.previews import PreviewGrid
 from dafl_core.synthesis.factory import create_source
-from dafl_core.training.trainer_factory import create_trainer
+from dafl_core.teachers.loading import load_teacher
 
 _IMAGE_COUNT = 1000
 # Coarse gray levels make the recorded files several times smaller.
@@ -30,7 +30,7 @@ def compute_preview_grid(
 ) -> PreviewGrid:
     """`config` gives the teacher, the recipe and the seed."""
     teacher, metadata = load_teacher(config)
-    template = create_trainer(teacher, metadata, config).source
+    template = create_setup(teacher, metadata, config).source
     predict_teacher = create_torch_predictor(teacher)
     snapshots = []
     for alpha, beta, onehot in product(alphas, betas, onehots):
@@ -41,7 +41,7 @@ def compute_preview_grid(
         )
         for _ in range(update_count):
             source.update_generator()
-        images = source.replay_buffer.get_newest_images(_IMAGE_COUNT)
+        images = source.pool.get_newest_images(_IMAGE_COUNT).images
         snapshots.append(create_snapshot(images, predict_teacher(images), metadata.class_count))
 
     grid_shape = len(alphas), len(betas), len(onehots)

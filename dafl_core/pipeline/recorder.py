@@ -11,43 +11,49 @@ from msgspec.structs import asdict
 
 from dafl_core.analysis.representations import analyze_representations
 from dafl_core.compression.student_factory import describe_student
-from dafl_core.config.recipes import GuidedSourceConfig
+from dafl_core.config.sources import GuidedSourceConfig
+from dafl_core.data.batching import PredictFunction
 from dafl_core.data.preprocessing import resize_images
-from dafl_core.deployment.agreement import estimate_from_logits
 from dafl_core.errors import DaflError
+from dafl_core.estimation.agreement import estimate_from_logits
+from dafl_core.estimation.synthetic_agreement import compute_synthetic_agreement
 from dafl_core.evaluation import metrics
 from dafl_core.evaluation.class_statistics import create_snapshot
-from dafl_core.evaluation.evaluator import PredictFunction, create_evaluation, evaluate_student
+from dafl_core.evaluation.evaluator import create_evaluation, evaluate_student
 from dafl_core.models.checkpoints import serialize_weights
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.cuda_graphs import pop_fallback_notes
 from dafl_core.models.inference import create_torch_predictor
-from dafl_core.models.profiling import is_large_model, profile_model
+from dafl_core.models.profiling import profile_model
 from dafl_core.models.restructuring import has_teacher_weights, restructure_model
-from dafl_core.pipeline.distillation import PreparedRun
-from dafl_core.pipeline.probe_images import learn_probe_images, sample_probe_images
-from dafl_core.pipeline.synthetic_agreement import measure_synthetic_agreement
+from dafl_core.pipeline.calibration_images import create_image_splits, synthesize_calibration_images
+from dafl_core.pipeline.preparation import PreparedRun
 from dafl_core.storage.arrays import (
     NewestSnapshot,
-    ProbeImages,
     Samples,
     SelectionImages,
     Snapshot,
-    read_optional_arrays,
+    read_bundled_splits,
     write_arrays,
 )
-from dafl_core.storage.run import PHOTOGRAPH_RUNS, ModelFile, Run
+from dafl_core.storage.run import ModelFile, Run
 from dafl_core.storage.schema import (
     AgreementEstimate,
     Event,
     FinalMetrics,
-    GraphVariant,
+    Frontier,
     Progress,
-    RunEstimate,
+    RunProfile,
+    Stage,
     State,
     Status,
 )
-from dafl_core.synthesis.replay_buffer import DisplayedImages
+from dafl_core.synthesis.image_pool import (
+    MAX_SPLIT_SIZE,
+    DisplayedImages,
+    ImageOrigin,
+    convert_to_uint8,
+)
 
 _LIBRARIES = ("torch", "torchvision", "torch-pruning", "numpy", "onnx")
 _MAX_SNAPSHOT_CLASSES, _MAX_FINAL_CLASSES = 20, 100
@@ -55,32 +61,27 @@ _MIN_ANALYZED_IMAGES, _MAX_ANALYZED_IMAGES, _MAX_ANALYZED_PIXELS = 16, 256, 2**1
 _NEWEST_IMAGE_COUNT = 384
 # The interval between snapshots, as a fraction of the elapsed time; their count is logarithmic.
 _SNAPSHOT_INTERVAL_FRACTION = 0.07
-# The time spent on each kind of snapshot, as a fraction of the training time. A large teacher's
-# run is long, and its images change slowly.
-_MAX_OVERHEAD, _MAX_LARGE_TEACHER_OVERHEAD = 0.1, 0.005
+_MAX_OVERHEAD = 0.1  # of an event with its evaluation, as a fraction of the training time
 
 
 class RunRecorder:
+    student: Classifier
     _initial_student: Classifier
     _predict_student: PredictFunction
 
     def __init__(self, run: Run, prepared: PreparedRun) -> None:
         """Stores the initial models and marks `run` as started."""
-        self._run, self._inputs, self._trainer = run, prepared.inputs, prepared.trainer
-        self._search = prepared.search
+        self.run, self.prepared, self._inputs = run, prepared, prepared.inputs
+        self._source, self._pool = prepared.setup.source, prepared.setup.source.pool
+        self._is_student_provisional = prepared.setup.constraint is not None
         pop_fallback_notes()  # those of an earlier run in this process
         self._predict_teacher = create_torch_predictor(self._inputs.teacher)
         self._event_count, self._last_event_progress = 0, Progress()
         self._next_snapshot_seconds = self._next_newest_seconds = 0.0
         self.progress = Progress()
-        # Those of the teacher's recorded run give an estimate from the first step of any recipe.
-        recorded_run = PHOTOGRAPH_RUNS.get(run.config.teacher)
-        self._probe_images = (
-            read_optional_arrays(recorded_run, ProbeImages) if recorded_run else None
-        )
-        self._probe_logits: np.ndarray | None = None
-        is_large = is_large_model(self._inputs.teacher)
-        self._max_overhead = _MAX_LARGE_TEACHER_OVERHEAD if is_large else _MAX_OVERHEAD
+        # A bundled teacher's give an estimate from the first step of any recipe.
+        self._image_splits = read_bundled_splits(run.config.teacher)
+        self._held_out_logits: np.ndarray | None = None
 
         teacher, metadata = self._inputs.teacher, self._inputs.metadata
         run.write_model_file(
@@ -98,35 +99,53 @@ class RunRecorder:
             write_arrays(run, evaluation.real_class_means)
         run.mark_started(
             metadata,
-            self._record_initial_student(prepared.estimate),
+            self._record_initial_student(prepared.setup.student, prepared.profile),
             {"python": platform.python_version()} | {name: version(name) for name in _LIBRARIES},
         )
+
+    def record_selection(self, student: Classifier, frontier: Frontier) -> None:
+        self._is_student_provisional, self._next_snapshot_seconds = False, 0
+        self.run.write_frontier(frontier)
+        self.set_student(student, frontier.selected.precision if frontier.selected else None)
+
+    def set_student(
+        self, student: Classifier, precision: str | None, *, is_trained: bool = False
+    ) -> None:
+        """`is_trained` if it is the run's trained student, at another resolution."""
+        profile, initial_student = self.run.profile, self._initial_student
+        profile = copy.replace(
+            profile,
+            student=profile_model(student),
+            precision=precision or profile.precision,
+            is_student_pending=False,
+            is_student_teacher=has_teacher_weights(student, self._inputs.teacher),
+        )
+        initial_profile = self._record_initial_student(student, profile)
+        if is_trained:
+            self._initial_student = restructure_model(initial_student, student.resolution)
+        self.run.set_profile(profile if is_trained else initial_profile)
 
     def record_progress(self, progress: Progress) -> None:
         # A report may cover no generator update, so each loss keeps its latest value.
         self.progress = copy.replace(progress, losses=self.progress.losses | progress.losses)
-        if self._student is not self._trainer.student:
-            estimate = self._describe_student(self._search.precision if self._search else None)
-            self._run.set_estimate(self._record_initial_student(estimate))
-            self._next_snapshot_seconds = 0
-        if progress.seconds >= self._next_snapshot_seconds or progress.is_selecting:
+        if progress.seconds >= self._next_snapshot_seconds:
             self.write_snapshot()
-        elif progress.seconds >= self._next_newest_seconds:
+        elif progress.seconds >= self._next_newest_seconds and self._has_new_images():
             self._write_newest_snapshot()
         self.write_status()
 
     def write_status(self, *, is_paused: bool = False) -> None:
         progress = copy.replace(self.progress, is_paused=is_paused)
-        self._run.set_status(Status(state=State.RUNNING, progress=progress))
+        self.run.set_status(Status(state=State.RUNNING, progress=progress))
 
     def write_snapshot(self) -> None:
-        """Adds an event for the current progress, unless there is one or it may have no image."""
+        """Adds an event for the current progress, unless there is one or it has no new image."""
         progress = self.progress
-        if self._last_event_progress is progress or not progress.seconds or progress.is_selecting:
+        if self._last_event_progress is progress or not self._has_new_images():
             return
         self._write_newest_snapshot()
         start_time = time.perf_counter()
-        images = self._sample_images(self._inputs.online_sample_count)
+        images = self._pool.sample_for_display(self._inputs.online_sample_count)
         self._write_snapshot_files(self._create_snapshot(images))
         next_seconds = self._schedule_after(start_time)
         self._append_event()
@@ -136,36 +155,25 @@ class RunRecorder:
             self.progress.seconds + (time.perf_counter() - start_time) / _MAX_OVERHEAD,
         )
 
-    def write_probe_images(self, *, is_required: bool) -> None:
-        """`fast` has them at no cost. For another recipe, they are learned if `is_required`."""
-        source, inputs = self._trainer.source, self._inputs
-        if self._probe_images is None:
-            if isinstance(source.config, GuidedSourceConfig):
-                self._probe_images = sample_probe_images(source)
-            elif is_required:
-                self._probe_images = learn_probe_images(inputs.teacher, inputs.metadata)
-        if self._probe_images and self._search and self._search.calibration_images is not None:
+    def write_image_splits(self, *, is_required: bool) -> None:
+        """`fast` has them at no cost. Another recipe's are synthesized if `is_required`."""
+        inputs, splits = self._inputs, self._image_splits
+        if self.prepared.setup.timer:
             # The exported file is then quantized exactly as the one that the search timed.
-            calibration = self._search.calibration_images
-            self._probe_images = copy.replace(self._probe_images, calibration=calibration)
-        if self._probe_images:
-            write_arrays(self._run, self._probe_images)
+            own_splits = create_image_splits(self._source, keeps_calibration=True)
+            splits = copy.replace(splits or own_splits, calibration=own_splits.calibration)
+        elif splits is None and isinstance(self._source.config, GuidedSourceConfig):
+            splits = create_image_splits(self._source)
+        elif splits is None and is_required:
+            splits = synthesize_calibration_images(inputs.teacher, inputs.metadata)
+        if splits:
+            write_arrays(self.run, splits)
+        self._image_splits = splits
 
     def write_device_notes(self) -> None:
         if notes := pop_fallback_notes():
-            estimate = self._run.estimate
-            self._run.set_estimate(copy.replace(estimate, notes=estimate.notes + notes))
-
-    def replace_student(self, variant: GraphVariant) -> None:
-        """The network that `variant` was derived from becomes the student, at its resolution."""
-        model = self._inputs.teacher if variant.model == "teacher" else self._trainer.student
-        self._trainer.student = restructure_model(model, variant.resolution).requires_grad_()
-        initial_student = self._initial_student
-        estimate = self._describe_student(variant.precision)
-        self._record_initial_student(estimate)
-        if variant.model == "student":
-            self._initial_student = restructure_model(initial_student, variant.resolution)
-        self._run.set_estimate(estimate)
+            profile = self.run.profile
+            self.run.set_profile(copy.replace(profile, notes=profile.notes + notes))
 
     def finalize_run(self, predict_student: PredictFunction | None = None) -> FinalMetrics:
         """Stores the last snapshot with its images, and evaluates the last student.
@@ -174,13 +182,13 @@ class RunRecorder:
         """
         inputs = self._inputs
         self._predict_student = predict_student or self._predict_student
-        sample = self._sample_images(inputs.final_sample_count)
+        sample = self._pool.sample_for_display(inputs.final_sample_count)
         images, logits = sample.images, self._get_logits(sample)
         snapshot = create_snapshot(images, logits, _MAX_FINAL_CLASSES)
         self._write_snapshot_files(snapshot)
         event = self._append_event()
-        if inputs.training_images is None:
-            write_arrays(self._run, Samples(images=images, labels=logits.argmax(axis=1)))
+        if not (real_image_count := self._pool.training.count_images(ImageOrigin.REAL)):
+            write_arrays(self.run, Samples(images=images, labels=logits.argmax(axis=1)))
 
         evaluation = synthetic_agreement = agreement_estimate = None
         if inputs.teacher_evaluation:
@@ -189,14 +197,12 @@ class RunRecorder:
             except DaflError, OSError:
                 pass  # the dataset was moved during training; the student is kept, unscored
             else:
-                write_arrays(self._run, predictions)
+                write_arrays(self.run, predictions)
                 evaluation = create_evaluation(predictions.student, inputs.teacher_evaluation)
-                # Its warnings are in the estimate already.
-                self._run.append_evaluation(copy.replace(evaluation, is_own=True, warnings=[]))
-        if evaluation is None or not self._run.is_conclusive(evaluation):
-            if not self._run.estimate.is_student_teacher:
-                image_count = 2 * inputs.online_sample_count
-                synthetic_agreement = measure_synthetic_agreement(self._trainer, image_count)
+                # Its warnings are in the profile already.
+                self.run.append_evaluation(copy.replace(evaluation, is_own=True, warnings=[]))
+        if evaluation is None or not self.run.is_conclusive(evaluation):
+            synthetic_agreement = self._measure_synthetic_agreement()
             agreement_estimate = event.agreement_estimate or self._estimate_agreement()
         return FinalMetrics(
             accuracy=evaluation.accuracy if evaluation else None,
@@ -204,7 +210,7 @@ class RunRecorder:
             effective_classes=metrics.compute_effective_classes(snapshot.counts),
             # A multi-label teacher's highest output need not be evenly distributed.
             collapsed=metrics.is_collapsed(snapshot.counts) and not inputs.metadata.multi_label,
-            real_image_count=0 if inputs.training_images is None else len(inputs.training_images),
+            real_image_count=real_image_count,
             synthetic_agreement=synthetic_agreement,
             agreement_estimate=agreement_estimate,
         )
@@ -212,7 +218,7 @@ class RunRecorder:
     def write_representation_analysis(self) -> None:
         """Stores the filter matches and activations that the pages display."""
         # At the size of training, which may cost a third as much as the input's.
-        _, *size = self._trainer.source.context.frame_shape or self._inputs.metadata.input_shape
+        _, *size = self._pool.crop_shape or self._inputs.metadata.input_shape
         affordable_count = max(_MIN_ANALYZED_IMAGES, _MAX_ANALYZED_PIXELS // math.prod(size))
         image_count = min(_MAX_ANALYZED_IMAGES, self._inputs.online_sample_count, affordable_count)
         real_images = None
@@ -221,53 +227,54 @@ class RunRecorder:
             real_images = resize_images(real_images[:image_count], *size)
         analysis, layer_comparisons = analyze_representations(
             # Channels are paired by their activations, which must lie on the same grid.
-            restructure_model(self._inputs.teacher, self._trainer.student.resolution),
-            self._trainer.student,
+            restructure_model(self._inputs.teacher, self.student.resolution),
+            self.student,
             self._initial_student,
-            self._trainer.feature_hook_point,
-            resize_images(self._sample_images(image_count).images, *size),
+            self._source.context.feature_hook_point,
+            resize_images(self._pool.sample_for_display(image_count).images, *size),
             real_images,
         )
         for index, layer_comparison in enumerate(layer_comparisons):
-            write_arrays(self._run, layer_comparison, index)
-        write_arrays(self._run, analysis)
+            write_arrays(self.run, layer_comparison, index)
+        write_arrays(self.run, analysis)
 
-    def _describe_student(self, precision: str | None) -> RunEstimate:
-        estimate = self._run.estimate
-        return copy.replace(
-            estimate,
-            student=profile_model(self._trainer.student),
-            precision=precision or estimate.precision,
-            is_student_pending=False,
-            is_student_teacher=has_teacher_weights(self._trainer.student, self._inputs.teacher),
-        )
+    def _has_new_images(self) -> bool:
+        has_images = self._pool.training or self._pool.pending_batch
+        return bool(has_images) and self.progress.stage in (Stage.SYNTHESIS, Stage.TRAINING)
+
+    def _measure_synthetic_agreement(self) -> float | None:
+        """In torch, as the images may be crops, which an ONNX file rejects.
+
+        None for a resized student: generated images are far more sensitive to scale than real ones.
+        """
+        teacher = self._inputs.teacher
+        if self.run.profile.is_student_teacher or self.student.resolution != teacher.resolution:
+            return None
+        count = min(MAX_SPLIT_SIZE, 2 * self._inputs.online_sample_count)
+        self._source.fill_held_out_split(count)
+        images = convert_to_uint8(self._pool.sample_held_out_images(count)).cpu().numpy()
+        logits = create_torch_predictor(self.student)(images), self._predict_teacher(images)
+        return compute_synthetic_agreement(*logits, multi_label=teacher.is_multi_label)
 
     def _estimate_agreement(self) -> AgreementEstimate | None:
-        if (images := self._probe_images) is None or self._trainer.is_student_provisional:
+        if (splits := self._image_splits) is None or self._is_student_provisional:
             return None
-        if self._probe_logits is None:
-            self._probe_logits = self._predict_teacher(images.held_out)
+        if self._held_out_logits is None:
+            self._held_out_logits = self._predict_teacher(splits.held_out)
         return estimate_from_logits(
-            self._predict_student(images.held_out),
-            self._probe_logits,
-            images,
+            self._predict_student(splits.held_out),
+            self._held_out_logits,
+            splits.image_domain,
             self._inputs.metadata,
-            is_from_scratch=self._run.is_from_scratch,
+            is_from_scratch=self.run.is_from_scratch,
         )
 
-    def _record_initial_student(self, estimate: RunEstimate) -> RunEstimate:
-        self._student = self._trainer.student
-        self._predict_student = create_torch_predictor(self._student)
-        self._initial_student = copy.deepcopy(self._student)
-        if not estimate.is_student_pending:
+    def _record_initial_student(self, student: Classifier, profile: RunProfile) -> RunProfile:
+        self.student, self._initial_student = student, copy.deepcopy(student)
+        self._predict_student = create_torch_predictor(student)
+        if not profile.is_student_pending:
             self._save_student()
-        return copy.replace(estimate, initial_accuracy=self._evaluate_online_subset()[0])
-
-    def _sample_images(self, max_count: int) -> DisplayedImages:
-        source = self._trainer.source
-        if not source.replay_buffer:  # the first batch is still being optimized
-            return source.get_newest_images(max_count)
-        return source.replay_buffer.sample_for_display(max_count)
+        return copy.replace(profile, initial_accuracy=self._evaluate_online_subset()[0])
 
     def _get_logits(self, sample: DisplayedImages) -> np.ndarray:
         return self._predict_teacher(sample.images) if sample.logits is None else sample.logits
@@ -277,21 +284,25 @@ class RunRecorder:
 
     def _schedule_after(self, start_time: float) -> float:
         """The training time at which the work since `start_time` may be repeated."""
-        return self.progress.seconds + (time.perf_counter() - start_time) / self._max_overhead
+        return (
+            self.progress.seconds
+            + (time.perf_counter() - start_time)
+            / self.prepared.setup.recipe.trainer.max_snapshot_overhead
+        )
 
     def _write_newest_snapshot(self) -> None:
-        if not self._trainer.source.config.uses_generator:
+        if not self._source.config.uses_generator:
             return
         start_time = time.perf_counter()
         image_count = min(_NEWEST_IMAGE_COUNT, self._inputs.online_sample_count)
-        snapshot = self._create_snapshot(self._trainer.source.get_newest_images(image_count))
-        write_arrays(self._run, NewestSnapshot(**asdict(snapshot)))
+        snapshot = self._create_snapshot(self._pool.get_newest_images(image_count))
+        write_arrays(self.run, NewestSnapshot(**asdict(snapshot)))
         self._next_newest_seconds = self._schedule_after(start_time)
 
     def _write_snapshot_files(self, snapshot: Snapshot) -> None:
         if self.progress.step:
             self._save_student()
-        write_arrays(self._run, snapshot, self._event_count)
+        write_arrays(self.run, snapshot, self._event_count)
 
     def _append_event(self) -> Event:
         """Follows the snapshot's files, so that a reader that sees the event finds them."""
@@ -304,7 +315,7 @@ class RunRecorder:
             class_accuracy=class_accuracy,
             agreement_estimate=self._estimate_agreement() if accuracy is None else None,
         )
-        self._run.append_event(event)
+        self.run.append_event(event)
         self._event_count, self._last_event_progress = self._event_count + 1, self.progress
         return event
 
@@ -312,17 +323,17 @@ class RunRecorder:
         arch, construction = describe_student(
             self._inputs.teacher,
             self._inputs.metadata,
-            self._run.config.student,
-            self._trainer.student,
+            self.run.config.student,
+            self.student,
         )
         metadata = copy.replace(self._inputs.metadata, arch=arch)
-        content = serialize_weights(self._trainer.student.network, metadata, construction)
-        self._run.write_model_file(ModelFile.STUDENT_WEIGHTS, content)
+        content = serialize_weights(self.student.network, metadata, construction)
+        self.run.write_model_file(ModelFile.STUDENT_WEIGHTS, content)
 
     def _evaluate_online_subset(self) -> tuple[float | None, list[float | None] | None]:
         """The student's accuracy, and its accuracy for each class if there are few."""
         evaluation = self._inputs.teacher_evaluation
-        if evaluation is None or self._trainer.is_student_provisional:
+        if evaluation is None or self._is_student_provisional:
             return None, None
         logits = self._predict_student(evaluation.online_images)
         class_accuracy = None

@@ -9,18 +9,18 @@ import torch
 
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.config.run_config import RunConfig
-from dafl_core.deployment.interface import FileInterface
-from dafl_core.deployment.original_file import (
+from dafl_core.errors import DaflError
+from dafl_core.models.classifier import Classifier
+from dafl_core.models.output_selection import get_outputs
+from dafl_core.onnx_graphs.export_wrappers import WithOriginalInterface
+from dafl_core.onnx_graphs.exporter import GraphExporter
+from dafl_core.onnx_graphs.importer.network import OnnxNetwork
+from dafl_core.onnx_graphs.interface import FileInterface
+from dafl_core.onnx_graphs.original_file import (
     check_equal_outputs,
     locate_scores,
     read_original_file,
 )
-from dafl_core.errors import DaflError
-from dafl_core.exporters.graph_export import GraphExporter
-from dafl_core.exporters.wrappers import WithOriginalInterface
-from dafl_core.models.classifier import Classifier
-from dafl_core.models.onnx_import.network import OnnxNetwork
-from dafl_core.models.output_selection import get_outputs
 from dafl_core.pipeline.artifacts import load_stored_models
 from dafl_core.storage.run import ModelFile, Run
 from dafl_core.storage.schema import TeacherInterface, TensorSpec

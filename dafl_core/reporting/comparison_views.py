@@ -133,7 +133,7 @@ def build_config_diff_table(runs: list[Run], translate: Translator) -> Markup:
     """The config fields that differ between `runs`, with `seconds` and `init` resolved."""
     configs = [
         run.config.to_mapping()
-        | {"seconds": run.config.budget_seconds, "init": run.config.resolved_recipe.trainer.init}
+        | {"seconds": run.config.budget_seconds, "init": run.config.requested_recipe.trainer.init}
         for run in runs
     ]
     rows = [

@@ -10,9 +10,9 @@ from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.plotly_charts import create_figure
 from dafl_core.reporting.run_views import format_latency, format_run_warnings, list_run_messages
 from dafl_core.storage.file_warnings import list_speed_warnings
+from dafl_core.storage.quality_warnings import list_teacher_warnings
 from dafl_core.storage.run import Run
-from dafl_core.storage.schema import Candidate, Deployment, LayerTiming
-from dafl_core.storage.verdict import list_teacher_warnings
+from dafl_core.storage.schema import CandidateMetrics, Deployment, LayerTiming
 
 _ROLE_COLORS = {
     "teacher": palette.TEACHER,
@@ -21,24 +21,26 @@ _ROLE_COLORS = {
 }
 
 
-def get_role(deployment: Deployment, candidate: Candidate) -> str:
+def get_role(deployment: Deployment, candidate: CandidateMetrics) -> str:
     """A baseline is the teacher, quantized or resized without training."""
-    if candidate.variant.model == "student":
+    if candidate.spec.model == "student":
         return "student"
     return "teacher" if candidate == deployment.candidates[0] else "baseline"
 
 
-def format_candidate(deployment: Deployment, candidate: Candidate, translate: Translator) -> str:
+def format_candidate(
+    deployment: Deployment, candidate: CandidateMetrics, translate: Translator
+) -> str:
     return translate(
         "deploy.candidate",
         role=translate(f"role.{get_role(deployment, candidate)}"),
-        precision=candidate.variant.precision,
-        side=max(candidate.variant.resolution),
+        precision=candidate.spec.precision,
+        side=max(candidate.spec.resolution),
     )
 
 
 def format_headline(
-    run: Run, deployment: Deployment, candidate: Candidate, translate: Translator
+    run: Run, deployment: Deployment, candidate: CandidateMetrics, translate: Translator
 ) -> str:
     """It asks for a check if any warning applies to `candidate`."""
     run_warnings = (
@@ -52,7 +54,7 @@ def format_headline(
 
 
 def build_warnings(
-    run: Run, deployment: Deployment, candidate: Candidate, translate: Translator
+    run: Run, deployment: Deployment, candidate: CandidateMetrics, translate: Translator
 ) -> list[Markup]:
     """One notice each for the teacher check, for `candidate` and for the run."""
     run_warnings, is_student = _list_run_warnings(run), candidate == deployment.candidates[1]
@@ -70,12 +72,12 @@ def build_warnings(
 
 def _list_run_warnings(run: Run) -> list[Message]:
     """Without the one about speed, which a deployment has measured again."""
-    speed_warnings = list_speed_warnings(run.estimate.speedup)
+    speed_warnings = list_speed_warnings(run.profile.speedup)
     return [text for text in list_run_messages(run) if text not in speed_warnings]
 
 
 def build_recall_panel(
-    deployment: Deployment, candidate: Candidate, translate: Translator
+    deployment: Deployment, candidate: CandidateMetrics, translate: Translator
 ) -> Markup:
     if not candidate.recall_by_class:
         key = "deploy.recall_not_stored" if deployment.eval_name else "deploy.recall_unknown"
@@ -90,7 +92,7 @@ def build_recall_panel(
 
 
 def _format_measurements(
-    deployment: Deployment, candidate: Candidate, translate: Translator
+    deployment: Deployment, candidate: CandidateMetrics, translate: Translator
 ) -> str:
     teacher = deployment.candidates[0]
     name, speedup = (
@@ -155,7 +157,7 @@ def create_tradeoff_chart(
                     "opacity": 1,
                     "size": [22 if index == selected_index else 13 for index in points],
                     "symbol": [
-                        "diamond" if item.variant.precision == "int8" else "circle"
+                        "diamond" if item.spec.precision == "int8" else "circle"
                         for item in points.values()
                     ],
                     "line": {

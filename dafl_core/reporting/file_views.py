@@ -2,7 +2,7 @@
 
 from markupsafe import Markup
 
-from dafl_core.deployment.contract import Contract
+from dafl_core.onnx_graphs.contract import Contract
 from dafl_core.reporting import html
 from dafl_core.reporting.i18n import Translator
 

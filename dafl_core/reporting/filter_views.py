@@ -54,7 +54,7 @@ def build_checkpoint_filters_panel(
 def build_similarity_panel(
     layer: LayerComparison, translate: Translator, init: str | None = None
 ) -> Markup:
-    """`init` is `RunEstimate.init`, which decides what step 0 means."""
+    """`init` is `RunProfile.init`, which decides what step 0 means."""
     colors = {
         "student": palette.STUDENT,
         "initial": palette.BASELINE,

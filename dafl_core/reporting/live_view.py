@@ -47,7 +47,7 @@ class _ChartData:
 def build_live_view(run: Run, previous_run: Run | None, translate: Translator) -> Markup:
     config, losses = run.config, run.status.progress.losses
     data = _read_chart_data(run, previous_run, translate)
-    source_loss_names = config.resolved_recipe.source.list_loss_names(config.beta)
+    source_loss_names = config.requested_recipe.source.list_loss_names(config.beta)
     student_loss_names = [] if config.keeps_teacher else ["distillation"]
     loss_panels = [
         _build_loss_panel(name, losses.get(name), data, translate)
@@ -83,8 +83,8 @@ def build_progress(run: Run, translate: Translator) -> Markup:
     if run.has_started:
         init = run_views.get_init_name(run)
         note = translate(f"live.from_{init}")
-        if run.estimate.initial_accuracy is not None and init != "teacher":
-            note += " " + translate("live.at_step_zero", accuracy=run.estimate.initial_accuracy)
+        if run.profile.initial_accuracy is not None and init != "teacher":
+            note += " " + translate("live.at_step_zero", accuracy=run.profile.initial_accuracy)
     bar = html.build_progress_bar(1 if status.state == State.FINISHED else progress.fraction)
     return html.build_container(
         "state", html.build_bold(text), bar, html.build_container("note", note)
@@ -150,22 +150,22 @@ def _build_accuracy_panel(run: Run, data: _ChartData, translate: Translator) -> 
         title, note = translate("live.accuracy"), _EMPTY_LINE
     elif any(event.agreement_estimate for event in data.events[:-1]):
         return _build_estimate_panel(run, data, translate)
-    elif (teacher_accuracy := run.estimate.live_teacher_accuracy) is None:
+    elif (teacher_accuracy := run.profile.live_teacher_accuracy) is None:
         title, note = translate("live.accuracy_unknown"), translate("live.no_labels")
     else:
-        estimate = run.estimate
+        profile = run.profile
         points = data.get_points(lambda event: event.accuracy)
         # A run with a warmup has an event of its own for step 0.
-        if estimate.initial_accuracy is not None and all(event.step for event in data.events):
-            points.insert(0, (0, estimate.initial_accuracy))
+        if profile.initial_accuracy is not None and all(event.step for event in data.events):
+            points.insert(0, (0, profile.initial_accuracy))
         teacher_points = [(0, teacher_accuracy), (data.x_axis.maximum, teacher_accuracy)]
         lines += [Line(teacher_points, palette.TEACHER, dashed=True), Line(points, palette.STUDENT)]
         accuracies = {"student": points[-1][1] if points else 0, "teacher": teacher_accuracy}
         # The curve is of a subset. Once the whole set is scored, only that result is stated.
         if (metrics := run.status.final_metrics) and metrics.accuracy is not None:
-            accuracies = {"student": metrics.accuracy, "teacher": estimate.teacher_accuracy or 0}
+            accuracies = {"student": metrics.accuracy, "teacher": profile.teacher_accuracy or 0}
         title = translate("live.accuracy_now" if points else "live.accuracy", **accuracies)
-        note = translate("live.measured_on", size=estimate.live_eval_size, name=estimate.eval_name)
+        note = translate("live.measured_on", size=profile.live_eval_size, name=profile.eval_name)
     chart = svg_charts.build_accuracy_chart(lines, title, data.x_axis, _ACCURACY_CHART_SIZE)
     return html.build_container("accuracy", html.build_panel(title, chart, note=note))
 
@@ -213,7 +213,7 @@ def _build_snapshot_panels(
 
     An active generator's newest images respond to a weight sooner than its replay buffer does.
     """
-    is_generating = run.status.state.is_active and run.config.resolved_recipe.source.uses_generator
+    is_generating = run.status.state.is_active and run.config.requested_recipe.source.uses_generator
     histogram_title = translate("live.newest_histogram" if is_generating else "data.histogram")
     samples_key = "live.calibration_samples" if run.config.keeps_teacher else "live.samples"
     samples_title = translate("live.newest_samples" if is_generating else samples_key)

@@ -12,7 +12,7 @@ from dafl_core.storage.previews import find_recorded_sweep, read_preview_grid
 
 def build_preview_panel(config: RunConfig, translate: Translator) -> Markup:
     """For the recipe and the teacher of `config`, or a notice that there is none."""
-    if not config.resolved_recipe.source.uses_generator:
+    if not config.requested_recipe.source.uses_generator:
         return html.build_notice(translate("preview.no_generator", recipe=config.recipe))
     grid = read_preview_grid(config.recipe, config.teacher)
     if grid is None:

@@ -13,17 +13,17 @@ from dafl_core.reporting.run_views import (
 from dafl_core.storage.queries import find_matching_evaluation
 from dafl_core.storage.run import Run
 from dafl_core.storage.run_summary import count_real_images
-from dafl_core.storage.schema import ModelProfile, RunEstimate
+from dafl_core.storage.schema import ModelProfile, RunProfile
 
 
 def build_accuracy_panel(run: Run, noise_baseline: Run | None, translate: Translator) -> Markup:
     evaluation = run.get_primary_evaluation()
-    teacher_accuracy = evaluation.teacher_accuracy if evaluation else run.estimate.teacher_accuracy
+    teacher_accuracy = evaluation.teacher_accuracy if evaluation else run.profile.teacher_accuracy
     accuracies = [
         ("teacher", teacher_accuracy, palette.TEACHER),
         ("student", evaluation.accuracy if evaluation else None, palette.STUDENT),
     ]
-    note = format_evaluation_note(run.estimate, translate)
+    note = format_evaluation_note(run.profile, translate)
     if evaluation:
         note = translate("run.measured_on", name=evaluation.eval_name, size=evaluation.eval_size)
     elif (metrics := run.status.final_metrics) and (estimate := metrics.agreement_estimate):
@@ -49,17 +49,17 @@ def build_accuracy_panel(run: Run, noise_baseline: Run | None, translate: Transl
     return html.build_panel(translate("overview.accuracy"), bars, note=note)
 
 
-def build_cost_metrics(estimate: RunEstimate, translate: Translator) -> list[Markup]:
-    if estimate.is_student_pending:
+def build_cost_metrics(profile: RunProfile, translate: Translator) -> list[Markup]:
+    if profile.is_student_pending:
         return []
-    has_files = bool(estimate.teacher.file_bytes and estimate.student.file_bytes)
-    teacher_values = _format_profile(estimate.teacher, has_files)
+    has_files = bool(profile.teacher.file_bytes and profile.student.file_bytes)
+    teacher_values = _format_profile(profile.teacher, has_files)
     return [
         html.build_metric(
             translate(f"stat.{key}"), value, translate("stat.teacher", value=teacher_values[key])
         )
-        for key, value in _format_profile(estimate.student, has_files).items()
-        if key != "latency" or estimate.latency_setting
+        for key, value in _format_profile(profile.student, has_files).items()
+        if key != "latency" or profile.latency_setting
     ]
 
 
@@ -68,7 +68,7 @@ def build_cost_panel(run: Run, translate: Translator) -> Markup:
     history = run.list_history()
     return html.build_container(
         "stats",
-        *build_cost_metrics(run.estimate, translate),
+        *build_cost_metrics(run.profile, translate),
         html.build_metric(
             translate("stat.seconds"),
             f"{sum(segment.seconds for segment in history):,.1f}",

@@ -9,10 +9,10 @@ from dafl_core.errors import Message
 from dafl_core.reporting import html
 from dafl_core.reporting.i18n import Translator
 from dafl_core.storage.control import read_control
+from dafl_core.storage.quality_warnings import list_missed_targets, list_run_warnings
 from dafl_core.storage.run import Run
 from dafl_core.storage.run_summary import count_real_images
-from dafl_core.storage.schema import RunEstimate, State
-from dafl_core.storage.verdict import list_missed_targets, list_run_warnings
+from dafl_core.storage.schema import RunProfile, State
 
 _GENERATED_ID_PATTERN = re.compile(r"\d{8}-\d{6}-([0-9a-f]{4})")
 
@@ -23,7 +23,7 @@ def format_run_label(run: Run, translate: Translator) -> str:
     default_name = config.recipe
     if config.keeps_teacher:
         default_name = f"{translate('role.teacher')} {config.precision or 'float32'}"
-    elif config.resolved_recipe.source.uses_generator:
+    elif config.requested_recipe.source.uses_generator:
         default_name += f" α={config.alpha:g} β={config.beta:g}"
         if config.onehot != RunConfig.onehot:
             default_name += f" {translate('weights.onehot')}={config.onehot:g}"
@@ -44,13 +44,13 @@ def has_teacher_weights(run: Run) -> bool:
     """Whether the run's student is the teacher itself, at any precision and resolution."""
     if not run.has_started:
         return run.config.keeps_teacher
-    estimate = run.estimate
-    return estimate.is_student_teacher and not estimate.is_student_pending
+    profile = run.profile
+    return profile.is_student_teacher and not profile.is_student_pending
 
 
 def get_init_name(run: Run) -> str:
     """Where the student's weights came from: `inherit`, `scratch`, `continued` or `teacher`."""
-    return "teacher" if has_teacher_weights(run) else run.estimate.init
+    return "teacher" if has_teacher_weights(run) else run.profile.init
 
 
 def has_missed_target(run: Run) -> bool:
@@ -78,7 +78,7 @@ def build_run_details(run: Run, translate: Translator) -> list[str]:
         details.append(html.build_tag(translate("run.not_data_free")))
     if run.name:
         details.append(f"{run.name} · ")
-    uses_generator = config.resolved_recipe.source.uses_generator
+    uses_generator = config.requested_recipe.source.uses_generator
     description = translate(
         "run.described" if uses_generator else "run.described_without_weights",
         teacher=format_teacher_name(config.teacher),
@@ -96,10 +96,10 @@ def build_run_details(run: Run, translate: Translator) -> list[str]:
     elif (
         run.has_started
         and (config.searches_student or config.precision)
-        and not (estimate := run.estimate).is_student_pending
+        and not (profile := run.profile).is_student_pending
     ):
-        side = max(run.get_stored_variant("student").resolution)
-        description += " " + translate("run.delivered", precision=estimate.precision, side=side)
+        side = max(run.get_stored_spec("student").resolution)
+        description += " " + translate("run.delivered", precision=profile.precision, side=side)
     if change_count := len(run.read_weight_changes()):
         description += " " + translate("run.steered", count=change_count)
     if len(history) > 1:
@@ -116,10 +116,10 @@ def format_latency(milliseconds: float) -> str:
     return f"{milliseconds:{'.3g' if milliseconds < 100 else ',.0f'}} ms"
 
 
-def format_evaluation_note(estimate: RunEstimate, translate: Translator) -> str:
-    if estimate.eval_name is None:
+def format_evaluation_note(profile: RunProfile, translate: Translator) -> str:
+    if profile.eval_name is None:
         return translate("run.no_labels")
-    return translate("run.measured_on", name=estimate.eval_name, size=estimate.eval_size)
+    return translate("run.measured_on", name=profile.eval_name, size=profile.eval_size)
 
 
 def format_run_summary(run: Run, translate: Translator) -> str:
@@ -130,15 +130,15 @@ def format_run_summary(run: Run, translate: Translator) -> str:
         if status.state == State.RUNNING and run.config.keeps_teacher and not is_paused:
             return translate("verdict.calibrating")
         return translate("verdict.paused" if is_paused else f"verdict.{status.state.value}")
-    estimate, history, evaluation = run.estimate, run.list_history(), run.get_primary_evaluation()
+    profile, history, evaluation = run.profile, run.list_history(), run.get_primary_evaluation()
     real_image_count = count_real_images(history)
     images_key = "verdict.given_images" if real_image_count else "verdict.no_images"
     if not real_image_count and any(segment.selected_on_real_data for segment in history):
         images_key = "verdict.selection_images"
-    prefix = "verdict.fast_" if run.config.searches_student and estimate.speedup else "verdict."
+    prefix = "verdict.fast_" if run.config.searches_student and profile.speedup else "verdict."
     values = {
-        "speedup": estimate.speedup,
-        "size": estimate.student.parameters / estimate.teacher.parameters,
+        "speedup": profile.speedup,
+        "size": profile.student.parameters / profile.teacher.parameters,
         "seconds": format_seconds(sum(segment.seconds for segment in history)),
         "images": translate(images_key, count=real_image_count),
     }
@@ -178,7 +178,7 @@ def format_run_warnings(run: Run, warnings: list[Message], translate: Translator
         messages.append(translate("trouble.missed"))
     # A forecast, which the result supersedes. Every step is intended in a budget of steps.
     if status.state.is_active and run.has_started and not run.config.steps:
-        messages += format_budget_warnings(run.estimate, translate)
+        messages += format_budget_warnings(run.profile, translate)
     return " ".join(messages)
 
 
@@ -186,16 +186,16 @@ def build_run_notes(run: Run, translate: Translator) -> list[Markup]:
     """The device that the run used, and what it assumed or fell back to."""
     if not run.has_started:
         return []
-    estimate = run.estimate
-    notes = [translate("run.device", device=estimate.device)]
-    notes += map(translate.format_message, dict.fromkeys(estimate.notes))
+    profile = run.profile
+    notes = [translate("run.device", device=profile.device)]
+    notes += map(translate.format_message, dict.fromkeys(profile.notes))
     return [html.build_container("note", " ".join(notes))]
 
 
-def format_budget_warnings(estimate: RunEstimate, translate: Translator) -> list[str]:
-    if not (seconds := estimate.suggested_seconds):
+def format_budget_warnings(profile: RunProfile, translate: Translator) -> list[str]:
+    if not (seconds := profile.suggested_seconds):
         return []
-    steps = format_step_count(estimate.expected_steps, translate)
+    steps = format_step_count(profile.expected_steps, translate)
     return [translate("trouble.short", steps=steps, seconds=seconds)]
 
 
@@ -205,7 +205,7 @@ def format_step_count(step_count: int, translate: Translator) -> str:
 
 def _format_teacher_summary(run: Run, translate: Translator, *, has_warnings: bool) -> str:
     """For a run whose result has the teacher's own weights."""
-    teacher, student = map(run.get_stored_variant, ("teacher", "student"))
+    teacher, student = map(run.get_stored_spec, ("teacher", "student"))
     sentences = [translate("verdict.check")] if has_warnings else []
     if has_missed_target(run):
         sentences = [translate("verdict.missed")]
@@ -223,7 +223,7 @@ def _format_teacher_summary(run: Run, translate: Translator, *, has_warnings: bo
 
 def _format_scores(run: Run, translate: Translator) -> str:
     """The speed and the accuracy of the run's file, without a judgment."""
-    speedup, evaluation = run.estimate.speedup, run.get_primary_evaluation()
+    speedup, evaluation = run.profile.speedup, run.get_primary_evaluation()
     speed = translate("verdict.speed", speedup=speedup) + " " if speedup else ""
     if evaluation is None:
         return speed + translate("verdict.unknown_accuracy")

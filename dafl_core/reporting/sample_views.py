@@ -38,7 +38,7 @@ _MAX_ACCURACY_CLASS_COUNT = 100
 
 def can_show_training_images(run: Run) -> bool:
     """False if the run trained on the user's images. Format 1 snapshots contain those."""
-    return not run.config.resolved_recipe.source.requires_images
+    return not run.config.requested_recipe.source.requires_images
 
 
 def get_page_size(snapshot: Snapshot) -> int:

@@ -1,6 +1,7 @@
 """What an experiment shows, in sentences that are computed from its results."""
 
 from dafl_core.config.bundled import BUNDLED_TEACHERS
+from dafl_core.config.metadata import ImageDomain
 from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.published import PUBLISHED_ACCURACIES, PUBLISHED_STEP_COUNT
 from dafl_core.reporting.sweep_charts import format_variant_label
@@ -38,7 +39,7 @@ def _describe_comparison(results: SweepResults, translate: Translator) -> list[s
         variants = _format_differences(results, large_differences, translate)
         key = "finding.differs_from_paper" if large_differences else "finding.matches_paper"
         sentences.append(translate(key, variants=variants))
-    if published and BUNDLED_TEACHERS[results.teacher].reads_photographs:
+    if published and BUNDLED_TEACHERS[results.teacher].image_domain is ImageDomain.PHOTOGRAPHS:
         step_count = max(trial.steps for trial in results.scores)
         sentences.append(translate("finding.paper_networks", steps=step_count))
     elif published and "dafl" in rows:

@@ -19,7 +19,7 @@ def format_weight_effects(run: Run, previous_run: Run | None, translate: Transla
         return ""
     runs = previous_run, run
     clauses = []
-    if all(item.config.resolved_recipe.source.uses_generator for item in runs):
+    if all(item.config.requested_recipe.source.uses_generator for item in runs):
         clauses = _list_weight_clauses(runs, translate) or [translate("effect.same_weights")]
     before, after = (item.get_primary_evaluation() for item in runs)
     if (

@@ -1,7 +1,7 @@
 """The .npz records of a run, and their readers and writers.
 
 Images are [..., C, H, W], and at most 64 pixels wide (examples: 128) except in `Samples` and
-`ProbeImages`.
+`ImageSplits`.
 `field(name=…)` gives a stored key that differs from the attribute.
 """
 
@@ -11,6 +11,8 @@ from collections.abc import Callable
 import numpy as np
 from msgspec import Struct, field
 
+from dafl_core.config.bundled import BUNDLED_TEACHERS
+from dafl_core.config.metadata import ImageDomain
 from dafl_core.errors import DaflError
 from dafl_core.storage.job_directory import JobDirectory
 from dafl_core.storage.run import Run
@@ -23,7 +25,7 @@ class ArrayRecord(Struct, frozen=True, eq=False):
 
 
 class Snapshot(ArrayRecord, frozen=True, kw_only=True):
-    """A uniform sample of the replay buffer, grouped by the teacher's predicted class."""
+    """A uniform sample of the training images, grouped by the teacher's predicted class."""
 
     counts: np.ndarray  # [all classes]
     classes: np.ndarray  # [k]: the most frequent classes, in ascending order
@@ -43,12 +45,16 @@ class Samples(ArrayRecord, frozen=True, kw_only=True):
     labels: np.ndarray
 
 
-class ProbeImages(ArrayRecord, frozen=True, kw_only=True):
+class ImageSplits(ArrayRecord, frozen=True, kw_only=True):
     """Generated images, uint8 [N, C, H, W] in the input's shape."""
 
     calibration: np.ndarray  # for int8
     held_out: np.ndarray  # no student has trained on them
     is_photographic: np.ndarray  # a scalar: False if `held_out` are procedural
+
+    @property
+    def image_domain(self) -> ImageDomain:
+        return ImageDomain.PHOTOGRAPHS if self.is_photographic else ImageDomain.SHAPES
 
 
 class SelectionImages(ArrayRecord, frozen=True, kw_only=True):
@@ -106,7 +112,7 @@ _FILE_NAMES: dict[type[ArrayRecord], str] = {
     Snapshot: "snapshots/{index}.npz",
     NewestSnapshot: "newest.npz",
     Samples: "samples.npz",
-    ProbeImages: "probes.npz",
+    ImageSplits: "probes.npz",
     SelectionImages: "selection.npz",
     RealClassMeans: "real_means.npz",
     Predictions: "answers.npz",
@@ -131,6 +137,14 @@ def read_optional_arrays[Record: ArrayRecord](run: Run, record_type: type[Record
     return read_arrays(run, record_type) if run.has_file(_FILE_NAMES[record_type]) else None
 
 
+def read_bundled_splits(teacher_name: str) -> ImageSplits | None:
+    teacher = BUNDLED_TEACHERS.get(teacher_name)
+    if teacher is None or not teacher.image_splits_path.exists():
+        return None
+    with np.load(teacher.image_splits_path) as arrays:
+        return ImageSplits(**arrays)
+
+
 def read_last_snapshot(run: Run) -> Snapshot:
     return read_arrays(run, Snapshot, len(run.read_events()) - 1)
 
@@ -149,7 +163,7 @@ def encode_exported_samples(
     run: Run, resize: Callable[[np.ndarray, int, int], np.ndarray]
 ) -> bytes:
     """The file of `export --samples`. Too few images are each repeated equally often."""
-    if run.config.resolved_recipe.source.requires_images:
+    if run.config.requested_recipe.source.requires_images:
         raise DaflError(
             t"--samples: --recipe {run.config.recipe} trains on the real images of --data, which "
             t"are never exported."

@@ -1,7 +1,7 @@
 """The warnings about one file, from its scores, its estimated agreement and its speed."""
 
+from dafl_core.config.choices import RUNTIME_NAMES
 from dafl_core.config.limits import MAX_RELIABLE_LOGIT_ERROR
-from dafl_core.config.run_config import RUNTIME_NAMES
 from dafl_core.errors import Message
 from dafl_core.storage.accuracy_drop import find_harmed_class
 from dafl_core.storage.schema import AgreementEstimate, ClassRecall, Evaluation
@@ -11,7 +11,7 @@ from dafl_core.storage.schema import AgreementEstimate, ClassRecall, Evaluation
 _MAX_RELATIVE_DROP = 0.1
 _MAX_ACCURACY_DROP = 0.05
 _MAX_ERROR_RATIO = 2
-VARIANT_ADVICE = Message("Try a higher --resolution, or --precision float32.")
+CANDIDATE_ADVICE = Message("Try a higher --resolution, or --precision float32.")
 
 
 def list_accuracy_warnings(evaluation: Evaluation, advice: Message) -> list[Message]:

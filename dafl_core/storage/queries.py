@@ -79,7 +79,7 @@ def create_noise_config(run: Run) -> RunConfig:
     return replace(
         config,
         recipe="noise",
-        init="inherit" if run.estimate.init == "inherit" else "scratch",
+        init="inherit" if run.profile.init == "inherit" else "scratch",
         seconds=seconds,
         steps=steps,
         eval=config.eval or config.eval_dataset,

@@ -3,18 +3,21 @@
 import io
 import os
 import secrets
+import traceback
 import zipfile
+from contextlib import suppress
 from copy import replace
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import ClassVar, Self
 
 from dafl_core.config.bundled import ASSETS_DIRECTORY, BUNDLED_TEACHERS
 from dafl_core.config.limits import MIN_CONCLUSIVE_IMAGE_COUNT
-from dafl_core.config.metadata import ModelMetadata
+from dafl_core.config.metadata import ImageDomain, ModelMetadata
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError
 from dafl_core.storage.job_directory import (
@@ -22,16 +25,18 @@ from dafl_core.storage.job_directory import (
     WORKER_FILE,
     JobDirectory,
     check_output_directory,
+    write_atomically,
 )
 from dafl_core.storage.schema import (
     FORMAT_VERSION,
+    CandidateSpec,
     Deployment,
     Evaluation,
     Event,
-    GraphVariant,
+    Frontier,
     LatencySetting,
     LossWeights,
-    RunEstimate,
+    RunProfile,
     RunRecord,
     RunSegment,
     State,
@@ -46,8 +51,9 @@ RECORDINGS_DIRECTORY = ASSETS_DIRECTORY / "recorded"
 _CONFIG_FILE = "config.json"
 _NAME_FILE = "name.json"
 _METADATA_FILE = "card.json"
-_ESTIMATE_FILE = "forecast.json"
+_PROFILE_FILE = "forecast.json"
 _DEPLOYMENT_FILE = "deployment.json"
+_FRONTIER_FILE = "frontier.json"
 _INTERFACE_FILE = "interface.json"
 _EVENTS_FILE = "events.jsonl"
 _WEIGHT_CHANGES_FILE = "weight_changes.jsonl"
@@ -76,6 +82,11 @@ GRAPH_FILES = {
 FLOAT32_FILES = {
     GRAPH_FILES[model, "int8"]: GRAPH_FILES[model, "float32"] for model in ("teacher", "student")
 }
+
+
+@cache
+def _get_temporary_directory() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="dafl-")
 
 
 def generate_run_id() -> str:
@@ -149,8 +160,7 @@ class Run(JobDirectory):
         segment = RunSegment(
             run_id=self.id,
             recipe=self.config.recipe,
-            data_free=self.config.resolved_recipe.data_free
-            and not self.config.selects_on_real_data,
+            data_free=not (self.config.trains_on_real_data or self.config.selects_on_real_data),
             selected_on_real_data=self.config.selects_on_real_data,
             seconds=status.progress.seconds,
             steps=status.progress.step,
@@ -188,8 +198,8 @@ class Run(JobDirectory):
 
     @property
     def has_started(self) -> bool:
-        """True once `metadata` and `estimate` exist."""
-        return self.has_file(_ESTIMATE_FILE)
+        """True once `metadata` and `profile` exist."""
+        return self.has_file(_PROFILE_FILE)
 
     @cached_property
     def metadata(self) -> ModelMetadata:
@@ -197,25 +207,25 @@ class Run(JobDirectory):
         return self.read_json(_METADATA_FILE, ModelMetadata)
 
     @property
-    def estimate(self) -> RunEstimate:
-        """Not cached: its student changes when a large teacher's student is calibrated."""
-        return self.read_json(_ESTIMATE_FILE, RunEstimate)
+    def profile(self) -> RunProfile:
+        """Not cached: its student changes when the search selects one."""
+        return self.read_json(_PROFILE_FILE, RunProfile)
 
     @property
     def is_from_scratch(self) -> bool:
         """Whether the student began with random weights, in this run or in an ancestor."""
-        return self.estimate.init == "scratch" or self._record.is_parent_from_scratch
+        return self.profile.init == "scratch" or self._record.is_parent_from_scratch
 
     def mark_started(
-        self, metadata: ModelMetadata, estimate: RunEstimate, library_versions: dict[str, str]
+        self, metadata: ModelMetadata, profile: RunProfile, library_versions: dict[str, str]
     ) -> None:
         self.write_json("libraries.json", library_versions)
         self.write_json(_METADATA_FILE, metadata)
-        self.set_estimate(estimate)
+        self.set_profile(profile)
         self.set_status(Status(state=State.RUNNING))
 
-    def set_estimate(self, estimate: RunEstimate) -> None:
-        self.write_json(_ESTIMATE_FILE, estimate)
+    def set_profile(self, profile: RunProfile) -> None:
+        self.write_json(_PROFILE_FILE, profile)
 
     def read_events(self) -> list[Event]:
         return self._read_json_lines(_EVENTS_FILE, Event)
@@ -288,35 +298,50 @@ class Run(JobDirectory):
     def write_deployment(self, deployment: Deployment) -> None:
         self.write_json(_DEPLOYMENT_FILE, deployment)
 
-    def get_stored_variant(self, model: str) -> GraphVariant:
+    def read_frontier(self) -> Frontier:
+        """Empty if the run has not searched, and has not ended."""
+        has_file = self.has_file(_FRONTIER_FILE)
+        return self.read_json(_FRONTIER_FILE, Frontier) if has_file else Frontier()
+
+    def write_frontier(self, frontier: Frontier) -> None:
+        self.write_json(_FRONTIER_FILE, frontier)
+
+    def get_stored_spec(self, model: str) -> CandidateSpec:
         """The precision and resolution of the `teacher` or the `student`."""
-        estimate, is_teacher = self.estimate, model == "teacher"
-        profile = estimate.teacher if is_teacher else estimate.student
-        return GraphVariant(
+        profile, is_teacher = self.profile, model == "teacher"
+        resolution = (profile.teacher if is_teacher else profile.student).resolution
+        return CandidateSpec(
             model=model,
-            precision="float32" if is_teacher else estimate.precision,
-            resolution=profile.resolution or self.metadata.input_shape[1:],
+            precision="float32" if is_teacher else profile.precision,
+            resolution=resolution or self.metadata.input_shape[1:],
         )
 
     @property
     def student_graph_file(self) -> ModelFile:
         """The ONNX file at the run's precision, which is exported and scored."""
-        return GRAPH_FILES["student", self.estimate.precision if self.has_started else "float32"]
+        return GRAPH_FILES["student", self.profile.precision if self.has_started else "float32"]
 
     def delete_model_file(self, model_file: ModelFile) -> None:
         self.get_model_path(model_file).unlink(missing_ok=True)
 
     def has_model_file(self, model_file: ModelFile) -> bool:
-        return self.has_file(model_file)
+        return os.path.isfile(self.get_model_path(model_file))
 
     def get_model_path(self, model_file: ModelFile) -> Path:
-        return self.directory / model_file
+        """A recording may omit its bundled teacher, and graphs that each process can export."""
+        path = self.directory / model_file
+        if not self.is_recorded or path.exists():
+            return path
+        if model_file == ModelFile.TEACHER_WEIGHTS:
+            return BUNDLED_TEACHERS[self.config.teacher].weights_path
+        return Path(_get_temporary_directory().name, f"{self.id}.{model_file}")
 
     def read_model_file(self, model_file: ModelFile) -> bytes:
-        return self.read_file(model_file)
+        with self.report_corruption(model_file):
+            return self.get_model_path(model_file).read_bytes()
 
     def write_model_file(self, model_file: ModelFile, content: bytes) -> None:
-        self.write_file(model_file, content)
+        write_atomically(self.get_model_path(model_file), content)
 
     def can_export_file(self, model_file: ModelFile) -> bool:
         """A missing graph is exported on demand, unless that would execute a stored factory."""
@@ -335,12 +360,19 @@ class Run(JobDirectory):
         if not self.has_model_file(ModelFile.STUDENT_WEIGHTS):
             raise DaflError(t"Run {self.id} ended before it had a student. Start a new run.")
 
+    def log_exception(self, message: str) -> None:
+        """Not through `logging`, whose handlers would show the traceback to an API caller."""
+        with suppress(OSError), self.log_path.open("a", encoding="utf-8") as file:
+            file.write(f"{message}\n{traceback.format_exc()}")
+
     def create_archive(self) -> bytes:
         """The directory as a zip file, which can be extracted into any store."""
         with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-            for path in sorted(self.directory.rglob("[!.]*")):
+            paths = {path: path for path in self.directory.rglob("[!.]*")}
+            paths |= {self.directory / name: self.get_model_path(name) for name in ModelFile}
+            for name, path in sorted(paths.items()):
                 if path.is_file() and not path.is_symlink():
-                    archive.write(path, path.relative_to(self.directory.parent))
+                    archive.write(path, name.relative_to(self.directory.parent))
         return content.getvalue()
 
     def extract_results(self, content: bytes) -> None:
@@ -358,13 +390,13 @@ class Run(JobDirectory):
         """Formats 1 and 2 store a run's own scores only in its status."""
         if (metrics := self.status.final_metrics) is None or metrics.accuracy is None:
             return []
-        estimate = self.estimate
+        profile = self.profile
         evaluation = Evaluation(
             accuracy=metrics.accuracy,
-            teacher_accuracy=estimate.teacher_accuracy or 0,
+            teacher_accuracy=profile.teacher_accuracy or 0,
             agreement=metrics.agreement or 0,
-            eval_name=estimate.eval_name or "",
-            eval_size=estimate.eval_size or 0,
+            eval_name=profile.eval_name or "",
+            eval_size=profile.eval_size or 0,
             is_own=True,
         )
         return [evaluation]
@@ -387,5 +419,5 @@ DEMO_NOISE_RUN = Run(RECORDINGS_DIRECTORY / "recorded-noise")
 PHOTOGRAPH_RUNS = {
     name: Run(RECORDINGS_DIRECTORY / f"recorded-{name}")
     for name, teacher in BUNDLED_TEACHERS.items()
-    if teacher.reads_photographs
+    if teacher.image_domain is ImageDomain.PHOTOGRAPHS
 }

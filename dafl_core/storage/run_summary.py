@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, fields
 
 from dafl_core.errors import DaflError, Message
+from dafl_core.storage.quality_warnings import list_run_warnings
 from dafl_core.storage.run import ModelFile, Run
 from dafl_core.storage.schema import ClassRecall, RunSegment
 from dafl_core.storage.store import RunStore
-from dafl_core.storage.verdict import list_run_warnings
 
 _NON_CSV_FIELDS = ("folder", "recall_by_class")
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r", "\n")
@@ -75,9 +75,9 @@ def count_real_images(history: list[RunSegment]) -> int:
 
 def summarize_run(run: Run) -> RunSummary:
     config, status = run.config, run.status
-    estimate, metrics = run.estimate if run.has_started else None, status.final_metrics
+    profile, metrics = run.profile if run.has_started else None, status.final_metrics
     evaluation, history = run.get_primary_evaluation(), run.list_history()
-    scored = evaluation or estimate
+    scored = evaluation or profile
     agreement_estimate = metrics.agreement_estimate if metrics else None
     return RunSummary(
         run=run.id,
@@ -90,7 +90,7 @@ def summarize_run(run: Run) -> RunSummary:
         student="searched" if config.searches_student else config.student,
         recipe=config.recipe,
         data_free=all(segment.data_free for segment in history),
-        init=estimate.init if estimate else None,
+        init=profile.init if profile else None,
         alpha=config.alpha,
         beta=config.beta,
         onehot=config.onehot,
@@ -102,8 +102,8 @@ def summarize_run(run: Run) -> RunSummary:
         agreement=evaluation.agreement if evaluation else None,
         eval_name=scored.eval_name if scored else None,
         eval_size=scored.eval_size if scored else None,
-        student_parameters=estimate.student.parameters if estimate else None,
-        teacher_parameters=estimate.teacher.parameters if estimate else None,
+        student_parameters=profile.student.parameters if profile else None,
+        teacher_parameters=profile.teacher.parameters if profile else None,
         effective_classes=metrics.effective_classes if metrics else None,
         collapsed=metrics.collapsed if metrics else None,
         real_images=count_real_images(history) if metrics else None,
@@ -114,13 +114,13 @@ def summarize_run(run: Run) -> RunSummary:
         estimated_agreement_low=agreement_estimate.low if agreement_estimate else None,
         estimated_agreement_high=agreement_estimate.high if agreement_estimate else None,
         selected_on_real_data=any(segment.selected_on_real_data for segment in history),
-        precision=estimate.precision if estimate else None,
-        resolution=max(run.get_stored_variant("student").resolution) if estimate else None,
-        latency_ms=estimate.student.latency_ms if estimate and estimate.speedup else None,
-        teacher_latency_ms=estimate.teacher.latency_ms if estimate and estimate.speedup else None,
-        speedup=estimate.speedup if estimate else None,
-        student_bytes=_get_file_bytes(run, "student") if estimate else None,
-        teacher_bytes=_get_file_bytes(run, "teacher") if estimate else None,
+        precision=profile.precision if profile else None,
+        resolution=max(run.get_stored_spec("student").resolution) if profile else None,
+        latency_ms=profile.student.latency_ms if profile and profile.speedup else None,
+        teacher_latency_ms=profile.teacher.latency_ms if profile and profile.speedup else None,
+        speedup=profile.speedup if profile else None,
+        student_bytes=_get_file_bytes(run, "student") if profile else None,
+        teacher_bytes=_get_file_bytes(run, "teacher") if profile else None,
         recall_by_class=evaluation.recall_by_class if evaluation else [],
         warnings=list_run_warnings(run),
     )
@@ -150,7 +150,7 @@ def encode_csv(summaries: Iterable[RunSummary]) -> bytes:
 def _get_file_bytes(run: Run, model: str) -> int | None:
     """Without a timed file, the size of the stored graph, if there is one."""
     is_teacher = model == "teacher"
-    profile = run.estimate.teacher if is_teacher else run.estimate.student
+    profile = run.profile.teacher if is_teacher else run.profile.student
     path = run.get_model_path(ModelFile.TEACHER_ONNX if is_teacher else run.student_graph_file)
     return profile.file_bytes or (path.stat().st_size if path.exists() else None)
 

@@ -4,15 +4,17 @@ import copy
 import json
 from collections.abc import Sequence
 from enum import StrEnum
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 from msgspec import Struct, field
 
 from dafl_core.config.budgets import MIN_USEFUL_STEPS
 from dafl_core.config.metadata import ModelMetadata, Resolution
-from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import Message
+
+if TYPE_CHECKING:
+    from dafl_core.config.run_config import RunConfig
 
 # Each format so far only adds optional keys and files, so older ones are read without migration.
 FORMAT_VERSION = 3
@@ -103,16 +105,29 @@ class State(StrEnum):
         return self in (State.QUEUED, State.RUNNING)
 
 
+class Stage(StrEnum):
+    SYNTHESIS = "synthesis"
+    SENSITIVITY = "sensitivity"
+    SEARCH = "search"
+    TRAINING = "training"
+    EXPORT = "export"
+
+
 class Progress(Struct, frozen=True, kw_only=True):
-    """Yielded by the trainer. Each loss is the mean since the previous report."""
+    """`fraction` is of the budget. Each loss is the mean since the previous report."""
 
     step: int = 0
     seconds: float = 0.0
     fraction: float = 0.0
     losses: dict[str, float] = field(default_factory=dict)
     is_paused: bool = False
-    is_selecting: bool = False  # the student is being chosen or pruned
     remaining_seconds: float | None = None  # None while it cannot be known
+    stage: Stage = Stage.TRAINING
+    stage_fraction: float = 0.0
+
+    @property
+    def is_selecting(self) -> bool:
+        return self.stage in (Stage.SENSITIVITY, Stage.SEARCH)
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -156,7 +171,7 @@ class ModelProfile(Struct, frozen=True, kw_only=True):
     parameters: int
     flops: int
     bytes: int
-    latency_ms: float | None = None  # see RunEstimate.latency_setting
+    latency_ms: float | None = None  # see RunProfile.latency_setting
     resolution: Resolution | None = None  # None: the input's
     file_bytes: int | None = None  # of the ONNX file that was timed
 
@@ -185,12 +200,30 @@ class AgreementEstimate(Struct, frozen=True, kw_only=True):
     logit_error: float  # on generated images; the other fields are derived from it
 
 
-class GraphVariant(Struct, frozen=True, kw_only=True):
-    """One ONNX file that can be derived from a run."""
+class CandidateSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """One possible student. With a run's `teacher` or `student` weights, it is an ONNX file."""
 
-    model: str  # teacher or student
+    model: str  # teacher; pruned, which is the teacher without some blocks or channels; or student
     precision: str
     resolution: Resolution
+    removed_blocks: tuple[str, ...] = ()  # this and `widths` are those of `pruned`
+    widths: tuple[int, ...] = ()  # of each searched group of channels
+
+
+class FrontierPoint(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A candidate's predicted costs, as fractions of the float32 teacher's."""
+
+    spec: CandidateSpec
+    flop_ratio: float
+    parameter_ratio: float
+    latency_ratio: float  # equals `flop_ratio` if no layer was timed
+    logit_error: float | None = None  # None if the search did not predict it
+    measured_latency_ratio: float | None = None
+
+
+class Frontier(Struct, frozen=True, kw_only=True):
+    points: list[FrontierPoint] = field(default_factory=list)
+    selected: CandidateSpec | None = None  # from which the student was trained
 
 
 class TensorSpec(Struct, frozen=True, kw_only=True):
@@ -216,10 +249,10 @@ class ClassRecall(Struct, frozen=True, kw_only=True):
     lost_count: int  # the images that only the teacher gets right
 
 
-class Candidate(Struct, frozen=True, kw_only=True):
-    """The measurements of a variant. `accuracy` and `agreement` need labeled images."""
+class CandidateMetrics(Struct, frozen=True, kw_only=True):
+    """The measurements of a candidate's file. `accuracy` and `agreement` need labeled images."""
 
-    variant: GraphVariant
+    spec: CandidateSpec = field(name="variant")
     latency_ms: float
     bytes: int
     accuracy: float | None = None
@@ -235,13 +268,13 @@ class Deployment(Struct, frozen=True, kw_only=True):
     setting: LatencySetting
     eval_name: str | None
     eval_size: int | None
-    candidates: list[Candidate]
+    candidates: list[CandidateMetrics]
     teacher_layers: list[LayerTiming]
     student_layers: list[LayerTiming]
     warnings: list[Message] = field(default_factory=list)  # about the teacher and the images
 
 
-class RunEstimate(Struct, frozen=True, kw_only=True):
+class RunProfile(Struct, frozen=True, kw_only=True):
     """What is measured before training starts; the result of `forecast()` and --dry-run."""
 
     arch: str
@@ -262,7 +295,7 @@ class RunEstimate(Struct, frozen=True, kw_only=True):
     precision: str = "float32"  # of the student's ONNX file
     is_student_pending: bool = False  # until the search has chosen it, `student` is the teacher
     is_student_teacher: bool = False  # it has the teacher's weights, at any resolution
-    recipe: dict[str, Any] | None = None  # the image source and every value that training used
+    recipe: dict[str, Any] | None = None  # the resolved recipe; None in formats 1 and 2
     # Set once both latencies are measured in ONNX Runtime. Those of format 1 are torch's.
     latency_setting: LatencySetting | None = None
     min_useful_steps: int = MIN_USEFUL_STEPS
@@ -280,7 +313,7 @@ class RunEstimate(Struct, frozen=True, kw_only=True):
 
     def with_measurements(
         self, setting: LatencySetting, files: Sequence[bytes], latencies: Sequence[float]
-    ) -> RunEstimate:
+    ) -> RunProfile:
         """`files` and `latencies` are the teacher's and the student's."""
         teacher, student = (
             copy.replace(profile, latency_ms=latency, file_bytes=len(file))

@@ -10,9 +10,9 @@ from msgspec import Struct, field
 
 from dafl_core.config.bundled import ASSETS_DIRECTORY
 from dafl_core.errors import Message
+from dafl_core.storage.quality_warnings import list_run_warnings
 from dafl_core.storage.schema import BaselineResult, State, decode_json, encode_json
 from dafl_core.storage.sweep import Sweep
-from dafl_core.storage.verdict import list_run_warnings
 
 _RECORDED_RESULTS_DIRECTORY = ASSETS_DIRECTORY / "experiments"
 
@@ -94,7 +94,7 @@ def collect_sweep_results(sweep: Sweep) -> SweepResults | None:
     for index, trial in enumerate(sweep.read_trials()):
         if (run := sweep.get_trial_run(index)) and (status := run.status).state == State.FINISHED:
             assert status.final_metrics is not None
-            estimates.append(run.estimate)
+            estimates.append(run.profile)
             trial_results.append(
                 TrialResult(
                     row=trial.variant_name,
@@ -102,28 +102,28 @@ def collect_sweep_results(sweep: Sweep) -> SweepResults | None:
                     beta=trial.config.beta,
                     seed=trial.config.seed,
                     run=run.id,
-                    data_free=trial.config.resolved_recipe.data_free,
+                    data_free=not trial.config.trains_on_real_data,
                     accuracy=status.final_metrics.accuracy,
                     effective_classes=status.final_metrics.effective_classes,
                     steps=status.progress.step,
-                    bytes=run.estimate.student.bytes,
+                    bytes=run.profile.student.bytes,
                     warnings=list_run_warnings(run),
                 )
             )
     if not trial_results:
         return None
-    config, estimate = sweep.config.base_config, estimates[0]
+    config, profile = sweep.config.base_config, estimates[0]
     return SweepResults(
         kind=sweep.config.kind,
         teacher=config.teacher,
         command=shlex.join(["dafl", *sweep.config.to_cli_arguments()]),
-        hardware=sorted({estimate.hardware for estimate in estimates}),
-        seconds=estimate.budget_seconds or config.budget_seconds,
+        hardware=sorted({profile.hardware for profile in estimates}),
+        seconds=profile.budget_seconds or config.budget_seconds,
         steps=config.steps,
-        eval_name=estimate.eval_name,
-        eval_size=estimate.eval_size,
-        teacher_accuracy=estimate.teacher_accuracy,
-        teacher_bytes=estimate.teacher.bytes,
+        eval_name=profile.eval_name,
+        eval_size=profile.eval_size,
+        teacher_accuracy=profile.teacher_accuracy,
+        teacher_bytes=profile.teacher.bytes,
         scores=trial_results,
         baselines=sweep.read_baselines(),
     )

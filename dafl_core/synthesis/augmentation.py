@@ -1,12 +1,13 @@
 """Random augmentation of [N, C, H, W] pixels, differentiable with respect to the images."""
 
-from dataclasses import dataclass
 from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from dafl_core.config.metadata import ImageShape
+from dafl_core.config.sources import AugmentationConfig
 from dafl_core.synthesis.spatial_basis import (
     create_cosine_basis,
     create_pixel_coordinates,
@@ -18,21 +19,23 @@ _ELASTIC_AMPLITUDE = 0.08
 _CROP_OVERHANG = 0.2  # beyond the image, in half sides; it is filled by reflection
 
 
-@dataclass(frozen=True, kw_only=True)
-class ReplayAugmentation:
-    """Applied to images from a replay buffer. `affine_strength == 0` disables all of it."""
-
-    affine_strength: float
-    elastic: bool = False
-    photometric_mixing: bool = False
-
-    def __call__(self, images: Tensor) -> Tensor:
-        if self.affine_strength == 0:
-            return images
-        images = apply_random_affine(
-            images, self.affine_strength, elastic_strength=float(self.elastic)
-        )
-        return apply_photometric_mixing(images) if self.photometric_mixing else images
+def augment_images(
+    images: Tensor, config: AugmentationConfig, crop_shape: ImageShape | None = None
+) -> Tensor:
+    """A random crop has `crop_shape`, or else the shape of `images`."""
+    strength = config.affine_strength
+    images = apply_random_affine(images, strength, elastic_strength=config.elastic_strength)
+    if config.uses_photometric_mixing:
+        images = apply_photometric_mixing(images)
+    if config.min_crop_area:
+        size = crop_shape[1:] if crop_shape else None
+        images = apply_random_crop(images, size, min_area=config.min_crop_area)
+    if config.uses_flip_and_shift:
+        images = apply_flip_and_shift(images)
+    if config.mixup_fraction:
+        is_mixed = torch.rand_like(images[:, :1, :1, :1]) < config.mixup_fraction
+        images = apply_mask_mixup(images).where(is_mixed, images)
+    return apply_color_jitter(images) if config.uses_color_jitter else images
 
 
 def apply_random_affine(
@@ -106,7 +109,7 @@ def apply_flip_and_shift(images: Tensor) -> Tensor:
     return shifted.gather(3, columns[:, None, None, :].expand_as(images))
 
 
-def apply_random_lighting(images: Tensor) -> Tensor:
+def apply_color_jitter(images: Tensor) -> Tensor:
     """Varies saturation, and local contrast, brightness and color, over large regions."""
     logits = images.clamp(0.02, 0.98).logit()
     logits = logits.mean(dim=1, keepdim=True).lerp(
@@ -132,10 +135,10 @@ def apply_photometric_mixing(images: Tensor) -> Tensor:
     contrast = (0.2 * noise[0, :, :1] - 0.2).exp()
     color_shift = 0.05 * noise[1, :, :1] + 0.025 * noise[2]
     images = ((images - 0.5) * contrast + 0.5 + color_shift).clamp(0, 1)
-    return mix_adjacent_images(images)
+    return apply_mask_mixup(images)
 
 
-def mix_adjacent_images(images: Tensor) -> Tensor:
+def apply_mask_mixup(images: Tensor) -> Tensor:
     return torch.lerp(images, images.roll(1, 0), (6 * sample_smooth_noise(images, 4)).sigmoid())
 
 

@@ -25,9 +25,9 @@ def capture_batch_norm_losses(
 
 
 def average_layer_losses(
-    layer_losses: dict[HookPoint, Tensor], early_layer_emphasis: float = 1.0
+    layer_losses: dict[HookPoint, Tensor], first_layer_weight_ratio: float = 1.0
 ) -> Tensor:
-    """The weights fall geometrically, by `early_layer_emphasis` from first to last layer."""
+    """The weights fall geometrically, by `first_layer_weight_ratio` from first to last layer."""
     losses = torch.stack(list(layer_losses.values()))
-    weights = early_layer_emphasis ** torch.linspace(1, 0, len(losses), device=losses.device)
+    weights = first_layer_weight_ratio ** torch.linspace(1, 0, len(losses), device=losses.device)
     return (losses * weights).sum() / weights.sum()

@@ -1,14 +1,13 @@
-"""The objective of `fast`'s generators: DAFL's terms, a class quota and BatchNorm statistics."""
+"""The objective of `fast`'s generators: DAFL's terms, target classes and BatchNorm statistics."""
 
 import weakref
-from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from dafl_core.config.recipes import GuidedSourceConfig
-from dafl_core.config.run_config import RunConfig
-from dafl_core.losses import LossTerms, compute_adversarial_loss, compute_weighted_sum
+from dafl_core.config.sources import GuidedSourceConfig
+from dafl_core.losses import LossTerms, compute_weighted_sum
 from dafl_core.models.cuda_graphs import GraphedPass
 from dafl_core.synthesis.base import GeneratorLossWeights, ImageSource
 from dafl_core.synthesis.batch_norm_statistics import (
@@ -16,25 +15,7 @@ from dafl_core.synthesis.batch_norm_statistics import (
     capture_batch_norm_losses,
 )
 
-# The fraction of samples with a target class rises linearly from 0 at β = 0 to 1 at the default.
-_FULL_QUOTA_BETA = RunConfig().beta
-_TERM_NAMES = ("onehot", "activation", "entropy", "quota", "statistics", "adversarial")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Guidance:
-    # Softened logits keep a gradient after the teacher is already confident.
-    temperature: float
-    batch_norm_weight: float
-    # The first BatchNorm layer's weight relative to the last one's.
-    early_layer_emphasis: float = 1.0
-
-
-def count_targeted_samples(
-    source: ImageSource[GuidedSourceConfig], weights: GeneratorLossWeights
-) -> int:
-    fraction = min(1, weights["entropy"] / _FULL_QUOTA_BETA) if source.config.class_quota else 0
-    return round(source.generator_batch_size * fraction)
+_TERM_NAMES = ("onehot", "activation", "entropy", "quota", "statistics")
 
 
 class GuidedObjective:
@@ -42,28 +23,30 @@ class GuidedObjective:
 
     newest_logits: Tensor
 
-    def __init__(self, source: ImageSource[GuidedSourceConfig], guidance: Guidance) -> None:
-        self._source: ImageSource[GuidedSourceConfig] = weakref.proxy(source)  # which owns this
-        self._guidance = guidance
-        # Without and with the adversarial term.
-        self._gradient_passes = GraphedPass(), GraphedPass()
+    def __init__(self, source: ImageSource[Any]) -> None:
+        self._source: ImageSource[Any] = weakref.proxy(source)  # which owns this
+        self._config: GuidedSourceConfig = source.config
+        self._gradient_pass = GraphedPass()
+
+    def count_targeted_samples(self, weights: GeneratorLossWeights) -> int:
+        fraction = min(1, weights["entropy"] / self._config.full_target_beta)
+        return round(
+            self._source.generator_batch_size * fraction * self._config.uses_target_class_loss
+        )
 
     def compute_loss(
         self, images: Tensor, target_classes: Tensor, weights: GeneratorLossWeights
     ) -> tuple[Tensor, LossTerms]:
         """The weighted sum, and its unweighted terms. The first images have `target_classes`."""
-        guidance = self._guidance
         weights = {
             **weights,
             "quota": len(target_classes) / len(images),
-            "statistics": guidance.batch_norm_weight * self._source.config.batch_norm_loss,
-            "adversarial": self._source.adversarial_weight,
+            "statistics": self._config.batch_norm_weight,
         }
         # A copy from the host would synchronize, and `new_full` rejects a weight beyond float32.
         one = images.new_ones(())
         weight_vector = torch.stack([one * weights[name] for name in _TERM_NAMES])
-        gradient_pass = self._gradient_passes[self._source.student_copy is not None]
-        terms = gradient_pass.run(
+        terms = self._gradient_pass.run(
             self._compute_image_gradient, images.detach(), target_classes, weight_vector
         )
         self.newest_logits = terms.pop("logits")
@@ -79,15 +62,8 @@ class GuidedObjective:
             logits, features = source.compute_teacher_outputs(images)
         terms = self._compute_class_losses(logits, features, target_classes)
         if batch_norm_losses:
-            emphasis = self._guidance.early_layer_emphasis
-            terms["statistics"] = average_layer_losses(batch_norm_losses, emphasis)
-        if source.student_copy is not None:
-            student_logits = source.context.device_config.compute_logits(
-                source.student_copy, images
-            )
-            terms["adversarial"] = compute_adversarial_loss(
-                student_logits, logits, multi_label=source.teacher.is_multi_label
-            )
+            ratio = self._config.first_layer_weight_ratio
+            terms["statistics"] = average_layer_losses(batch_norm_losses, ratio)
         loss = compute_weighted_sum(terms, weights)
         # FlopCounterMode's module hooks reject `autograd.grad` with respect to a leaf.
         loss.backward(inputs=[images])
@@ -97,7 +73,7 @@ class GuidedObjective:
     def _compute_class_losses(
         self, logits: Tensor, features: Tensor, target_classes: Tensor
     ) -> LossTerms:
-        source, logits = self._source, logits / self._guidance.temperature
+        source, logits = self._source, logits / self._config.generator_temperature
         terms = source.compute_dafl_losses(logits, features)
         if count := len(target_classes):
             # The entropy loss has almost no gradient toward a class that no image is close to.

@@ -34,11 +34,10 @@ def create_generator_optimizer(
 
 
 def apply_optimizer_step(
-    optimizers: list[torch.optim.Optimizer], loss: Tensor, terms: LossTerms
+    optimizer: torch.optim.Optimizer, loss: Tensor, terms: LossTerms
 ) -> LossTerms:
     """Minimizes `loss`. Returns its detached `terms`, and its value as `generator`."""
     loss.backward()
-    for optimizer in optimizers:
-        optimizer.step()
-        optimizer.zero_grad()
+    optimizer.step()
+    optimizer.zero_grad()
     return {name: term.detach() for name, term in terms.items()} | {"generator": loss.detach()}

@@ -63,8 +63,8 @@ class PriorMixture:
         return self.dominant_prior.renderer.is_full_frame
 
     def sample_images(self, count: int) -> Tensor:
-        """About `count` images; each prior's part is rounded."""
-        counts = (round(count * weight) for weight in self.mixture_weights)
+        ends = (round(count * total) for total in itertools.accumulate(self.mixture_weights))
+        counts = (end - start for start, end in itertools.pairwise([0, *ends]))
         pairs = zip(self.priors, counts, strict=True)
         return torch.cat([prior.sample_images(size) for prior, size in pairs if size])
 
@@ -81,7 +81,7 @@ class PriorMixture:
             yield self.priors[index]
 
 
-def probe_priors(teacher: Classifier, image_count: int) -> PriorMixture:
+def score_priors(teacher: Classifier, image_count: int) -> PriorMixture:
     """Weights each prior by the teacher's response to `image_count` of its images."""
     priors = _create_candidate_priors(teacher)
     scores = torch.stack([_score_prior(teacher, prior, image_count) for prior in priors])

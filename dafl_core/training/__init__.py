@@ -1,1 +1,1 @@
-"""The distillation trainer, and supervised training of the bundled teachers."""
+"""The stages that spend a budget, and supervised training of the bundled teachers."""

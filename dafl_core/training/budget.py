@@ -30,6 +30,15 @@ class TrainingBudget:
         finally:
             self._accumulated_seconds, self._start_time = self.seconds, None
 
+    @contextmanager
+    def pause_timer(self) -> Iterator[None]:
+        was_running = self._start_time is not None
+        self._accumulated_seconds, self._start_time = self.seconds, None
+        try:
+            yield
+        finally:
+            self._start_time = time.perf_counter() if was_running else None
+
     def get_fraction(self, step: int) -> float:
         """The used fraction of the budget after `step` steps, from 0 to 1."""
         if self.max_seconds:

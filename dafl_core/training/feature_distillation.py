@@ -3,19 +3,17 @@
 import itertools
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from dafl_core.config.recipes import TrainerConfig
 from dafl_core.errors import DaflError
 from dafl_core.losses import EPSILON, compute_feature_loss, compute_fsp_matrix
+from dafl_core.models.blocks import find_shared_blocks
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.hooks import WEIGHTED_LAYER_TYPES, HookPoint, list_layer_names, trace_shapes
-from dafl_core.models.profiling import is_large_model
+from dafl_core.models.hooks import HookPoint, list_layer_names, trace_shapes
 
 type Activations = dict[HookPoint, Tensor]
 
-# A student can reproduce blocks of equal shape closely, but not a layer wider than its own.
-_SHARED_BLOCK_WEIGHT, _PROJECTED_LAYER_WEIGHT = 500.0, 20.0
-_SEQUENCE_TYPES = (nn.Sequential, nn.ModuleList)
 _EMA_DECAY = 0.9
 _RIDGE_FACTOR = 1e-3
 
@@ -23,17 +21,17 @@ _RIDGE_FACTOR = 1e-3
 class FeatureDistillationLoss:
     """`match` is `logits`, `blocks`, `features` or `fsp`. It is unused if it has no hook points."""
 
-    def __init__(self, teacher: Classifier, student: Classifier, match: str) -> None:
+    def __init__(self, teacher: Classifier, student: Classifier, config: TrainerConfig) -> None:
+        match = config.match
         self.name = "fsp" if match == "fsp" else "features"
         blocks = {} if match == "logits" else find_shared_blocks(teacher, student)
         self.hook_points = list(blocks)  # the student's
         if match == "fsp":  # it pools feature maps, and a transformer's blocks output tokens
             shapes = trace_shapes(student, self.hook_points)
             self.hook_points = [point for point in self.hook_points if len(shapes[point]) == 4]
-        if match == "blocks" and not self.hook_points and is_large_model(teacher):
-            # A flat graph, as from ONNX, has no block modules, but its residual stream is intact.
+        if match == "blocks" and not self.hook_points and config.matches_layer_inputs:
             self.hook_points = find_shared_hidden_inputs(teacher, student, equal_widths=True)
-        self.weight = _SHARED_BLOCK_WEIGHT if self.hook_points else _PROJECTED_LAYER_WEIGHT
+        self.weight = config.block_loss_weight if self.hook_points else config.projected_loss_weight
         self.is_stateless = bool(self.hook_points) or match not in ("features", "fsp")
         if match in ("features", "fsp"):
             self.hook_points = self.hook_points or find_shared_hidden_inputs(teacher, student)
@@ -83,51 +81,6 @@ class FeatureDistillationLoss:
             regularized_gram = gram + ridge * torch.eye(width, device=gram.device)
             projection: Tensor = torch.linalg.solve_ex(regularized_gram, moments[:, width:]).result
         return (inputs @ projection).movedim(-1, 1)
-
-
-def find_shared_blocks(teacher: Classifier, student: Classifier) -> dict[HookPoint, HookPoint]:
-    """The student's innermost blocks, each with the teacher's that has its position and shape.
-
-    A block is a member of a sequence or of the root, and has at least two weighted layers.
-    """
-    student_modules = dict(student.network.named_modules())
-    teacher_modules = dict(teacher.network.named_modules())
-
-    def is_block(name: str, module: nn.Module) -> bool:
-        parent_name = name.rpartition(".")[0]
-        is_member = isinstance(student_modules[parent_name], _SEQUENCE_TYPES)
-        layer_count = sum(isinstance(layer, WEIGHTED_LAYER_TYPES) for layer in module.modules())
-        return bool(name) and (is_member or not parent_name) and layer_count > 1
-
-    def get_teacher_name(name: str) -> str:
-        """A shorter sequence is stretched over a longer one, first to first and last to last."""
-        parent_name, separator, index = name.rpartition(".")
-        own, other = student_modules[parent_name], teacher_modules.get(parent_name)
-        is_indexed = isinstance(own, _SEQUENCE_TYPES) and index.isdecimal()
-        if not (is_indexed and isinstance(other, _SEQUENCE_TYPES)):
-            return name
-        own_count = len(list(own.children()))
-        if own_count == len(other):
-            return name
-        position = int(index) / (own_count - 1) if own_count > 1 else 1
-        return f"{parent_name}{separator}{round(position * (len(other) - 1))}"
-
-    pairs = {
-        HookPoint(name): HookPoint(teacher_name)
-        for name, module in student_modules.items()
-        if is_block(name, module) and (teacher_name := get_teacher_name(name)) in teacher_modules
-    }
-    teacher_shapes = trace_shapes(teacher, set(pairs.values()))
-    shared_blocks = [
-        block
-        for block, shape in trace_shapes(student, pairs).items()
-        if len(shape) > 2 and teacher_shapes.get(pairs[block]) == shape
-    ]
-    return {
-        block: pairs[block]
-        for block in shared_blocks
-        if not any(inner.layer.startswith(f"{block.layer}.") for inner in shared_blocks)
-    }
 
 
 def find_shared_hidden_inputs(

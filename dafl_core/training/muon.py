@@ -1,6 +1,5 @@
 """The Muon optimizer (Jordan et al., 2024)."""
 
-import math
 from collections import defaultdict
 from typing import Any
 
@@ -15,8 +14,7 @@ class Muon(torch.optim.Optimizer):
     """Nesterov momentum with orthogonalized updates, for weights of two or more dimensions.
 
     `torch.optim.Muon` accepts only 2-D weights and always iterates in bfloat16, which is slow on
-    a CPU that emulates it. With `is_relative`, each weight's rate is multiplied by the root mean
-    square of its initial rows' norms.
+    a CPU that emulates it.
     """
 
     def __init__(
@@ -26,18 +24,13 @@ class Muon(torch.optim.Optimizer):
         momentum: float = 0.85,
         dtype: torch.dtype = torch.float32,
         weight_decay: float = 0.0,
-        *,
-        is_relative: bool = False,
     ) -> None:
         super().__init__(
             params, {"lr": lr, "momentum": momentum, "dtype": dtype, "weight_decay": weight_decay}
         )
         for group in self.param_groups:
             for weight in group["params"]:
-                self.state[weight] = {
-                    "momentum_buffer": torch.zeros_like(weight),
-                    "rate_scale": _compute_row_norm(weight) if is_relative else 1.0,
-                }
+                self.state[weight] = {"momentum_buffer": torch.zeros_like(weight)}
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -63,12 +56,7 @@ class Muon(torch.optim.Optimizer):
         for weight, update in zip(weights, updates, strict=True):
             if group["weight_decay"]:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-            rate = group["lr"] * aspect_scale * self.state[weight]["rate_scale"]
-            weight.sub_(update.reshape(weight.shape), alpha=rate)
-
-
-def _compute_row_norm(weight: Tensor) -> float:
-    return float(weight.detach().norm()) / math.sqrt(len(weight))
+            weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * aspect_scale)
 
 
 def orthogonalize_matrices(matrices: Tensor) -> Tensor:

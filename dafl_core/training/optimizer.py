@@ -6,25 +6,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from dafl_core.config.recipes import TrainerConfig
+from dafl_core.config.recipes import OptimizerConfig
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.device import DeviceConfig
 from dafl_core.models.hooks import HookPoint, list_layer_names, trace_shapes
-from dafl_core.models.profiling import has_small_input
 from dafl_core.models.restructuring import RemovedBlock
 from dafl_core.training.eigenbasis_adam import EigenbasisAdam, measure_input_bases
 from dafl_core.training.muon import Muon
 
 _WARMUP_FRACTION = 0.05
-_FINETUNING_SCALE = 1.2
-# A longer run fine-tunes at a lower rate, or inherited weights overfit the synthetic images.
-_MAX_FULL_RATE_STEPS = 500
-# Adam moves every weight equally, so a layer's output changes in proportion to its fan-in.
-_MAX_FULL_RATE_FAN_IN = 128
-# Divided by the layer count, because the changes of all layers accumulate in the output.
-_LARGE_MODEL_RATE, _MIN_DEPTH = 0.3, 20
-_SMALL_INPUT_RATE = 0.7  # a budget yields many more small images, so they are overfitted later
-_RELATIVE_MUON_RATE = 0.2  # of a weight's RMS row norm, and divided like the rates above
+_MIN_DEPTH = 20  # that divides a relative learning rate
 
 
 def compute_rate_factor(fraction: float) -> float:
@@ -35,27 +26,50 @@ def compute_rate_factor(fraction: float) -> float:
 class LearningRateSchedule:
     """A function of the used fraction of the budget, because a timed run's length is unknown."""
 
-    def __init__(self, optimizers: list[Optimizer], *, decay: bool, is_finetuning: bool) -> None:
-        self._decay, self._is_finetuning = decay, is_finetuning
+    def __init__(self, optimizers: list[Optimizer], config: OptimizerConfig) -> None:
+        self._config = config
         self._groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._peak_rates = [group["lr"] for group in self._groups]
 
     def set_learning_rates(self, step: int, fraction: float) -> None:
-        factor = compute_rate_factor(fraction) if self._decay else 1.0
-        if self._is_finetuning and step and fraction:
+        factor = compute_rate_factor(fraction) if self._config.learning_rate_decay else 1.0
+        if self._config.is_finetuning and step and fraction:
             expected_steps = step / fraction
-            factor *= min(1, _MAX_FULL_RATE_STEPS / expected_steps) ** 0.5
+            factor *= min(1, self._config.max_full_rate_steps / expected_steps) ** 0.5
         for group, peak_rate in zip(self._groups, self._peak_rates, strict=True):
             group["lr"] = peak_rate * factor
 
 
 def create_optimizers(
-    student: Classifier, config: TrainerConfig, device_config: DeviceConfig, *, is_finetuning: bool
+    student: Classifier,
+    config: OptimizerConfig,
+    device_config: DeviceConfig,
+    teacher_and_images: tuple[Classifier, Tensor] | None = None,
 ) -> list[Optimizer]:
-    """Muon on hidden weights and Adam on the rest, at their peak learning rates."""
-    # Inherited weights are near an optimum, and the updates of all hidden layers accumulate.
-    depth = max(1, len(list_layer_names(student)) - 2)
-    scale = min(1, _FINETUNING_SCALE / depth**0.5) if is_finetuning else 1.0
+    """Muon on hidden weights and Adam on the rest, at their peak learning rates.
+
+    A `relative_learning_rate` gives one EigenbasisAdam, and requires `teacher_and_images`.
+    """
+    # The updates of all layers accumulate in the output.
+    layer_count = len(list_layer_names(student))
+    if config.relative_learning_rate and teacher_and_images:
+        teacher, images = teacher_and_images
+        _freeze_unchanged_layers(teacher, student)
+        parameters: list[Tensor] = [p for p in student.parameters() if p.requires_grad]
+        bases = (
+            measure_input_bases(student, images, set(parameters)) if config.uses_eigenbasis else {}
+        )
+        return [
+            EigenbasisAdam(
+                parameters, config.relative_learning_rate / max(_MIN_DEPTH, layer_count), bases
+            )
+        ]
+
+    scale = (
+        min(1, config.finetuning_scale / max(1, layer_count - 2) ** 0.5)
+        if config.is_finetuning
+        else 1.0
+    )
     muon_rate = config.muon_learning_rate
     muon_weights = _select_muon_weights(student, device_config.batch_size) if muon_rate else set()
 
@@ -63,7 +77,7 @@ def create_optimizers(
     for weight in student.parameters():
         if weight not in muon_weights:
             fan_in = weight[0].numel() if muon_rate and weight.ndim > 1 else 1
-            rate = scale * config.adam_learning_rate * min(1, _MAX_FULL_RATE_FAN_IN / fan_in)
+            rate = scale * config.adam_learning_rate * min(1, config.max_full_rate_fan_in / fan_in)
             weights_by_rate[rate].append(weight)
     groups = [{"params": weights, "lr": rate} for rate, weights in weights_by_rate.items()]
     betas = (0.9, 0.99 if config.learning_rate_decay else 0.999)
@@ -79,27 +93,6 @@ def create_optimizers(
             )
         )
     return optimizers
-
-
-def create_large_model_optimizers(
-    teacher: Classifier, student: Classifier, images: Tensor | None
-) -> list[Optimizer]:
-    """For inherited weights, with steps relative to their size. Without `images` it is Adam."""
-    _freeze_unchanged_layers(teacher, student)
-    parameters: list[Tensor] = [weight for weight in student.parameters() if weight.requires_grad]
-    depth, is_small = max(_MIN_DEPTH, len(list_layer_names(student))), has_small_input(student)
-    muon_weights = set()
-    if is_small and images is not None:
-        muon_weights = _select_muon_weights(student, len(images))
-    adam_weights = [weight for weight in parameters if weight not in muon_weights]
-    adam = EigenbasisAdam(
-        adam_weights,
-        (_SMALL_INPUT_RATE if is_small else _LARGE_MODEL_RATE) / depth,
-        {} if images is None else measure_input_bases(student, images, set(adam_weights)),
-    )
-    if weights := [weight for weight in parameters if weight in muon_weights]:
-        return [adam, Muon(weights, _RELATIVE_MUON_RATE / depth, is_relative=True)]
-    return [adam]
 
 
 def _freeze_unchanged_layers(teacher: Classifier, student: Classifier) -> None:

@@ -13,22 +13,13 @@ _PREFETCH_DEPTH = 10
 
 
 class BatchPrefetcher[Batch]:
-    """Runs each step's task in step order; on the calling thread unless `enabled`.
-
-    `create_task(step)` runs on the calling thread, a fixed number of steps ahead. Only it may read
-    the student, so the result does not depend on the threads' timing.
-    """
+    """Prepares each step's batch in step order; on the calling thread unless `enabled`."""
 
     def __init__(
-        self,
-        create_task: Callable[[int], Callable[[], Batch]],
-        first_step: int,
-        max_steps: int | None,
-        *,
-        enabled: bool,
+        self, prepare_batch: Callable[[int], Batch], max_steps: int | None, *, enabled: bool
     ) -> None:
-        self._create_task, self._enabled = create_task, enabled
-        self._steps = itertools.islice(itertools.count(), first_step, max_steps)
+        self._prepare_batch, self._enabled = prepare_batch, enabled
+        self._steps = itertools.islice(itertools.count(), max_steps)
         # One batch at first, so that the first report does not wait for a full queue.
         self._depth = 1
         self._pending: deque[Future[Batch]] = deque()
@@ -46,9 +37,9 @@ class BatchPrefetcher[Batch]:
 
     def get_batch(self) -> Batch:
         if not self._enabled:
-            return self._create_task(next(self._steps))()
+            return self._prepare_batch(next(self._steps))
         for step in itertools.islice(self._steps, self._depth - len(self._pending)):
-            self._pending.append(self._executor.submit(self._create_task(step)))
+            self._pending.append(self._executor.submit(self._prepare_batch, step))
         self._depth = _PREFETCH_DEPTH
         return self._pending.popleft().result()
 

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ConstantLR, LambdaLR, LRScheduler, OneCycleLR
 
 from dafl_core.config.bundled import PretrainingConfig
-from dafl_core.config.recipes import TrainerConfig
+from dafl_core.config.recipes import OptimizerConfig, TrainerConfig
 from dafl_core.losses import LossTerms
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.cuda_graphs import GraphedPass
@@ -28,16 +28,17 @@ def train_supervised(
 ) -> Iterator[float]:
     """Trains `model` in place on uint8 [N, C, H, W] `images`. Yields each epoch's last loss."""
     pixels, targets = (torch.from_numpy(array).to(model.device) for array in (images, labels))
-    trainer_config = TrainerConfig(
-        batch_size=config.batch_size,
+    optimizer_config = OptimizerConfig(
         muon_learning_rate=config.muon_learning_rate,
         muon_weight_decay=config.weight_decay,
         adam_learning_rate=config.learning_rate,
     )
-    device_config = create_device_config(model.device, 0, trainer_config)
+    device_config = create_device_config(
+        model.device, 0, TrainerConfig(batch_size=config.batch_size)
+    )
     device_config.prepare_model(model)
     optimizers: list[Optimizer] = (
-        create_optimizers(model, trainer_config, device_config, is_finetuning=False)
+        create_optimizers(model, optimizer_config, device_config)
         if config.muon_learning_rate
         else [_create_adamw(model, config)]
     )

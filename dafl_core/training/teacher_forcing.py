@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.hooks import HookPoint
 
-# The probability falls from 1 to 0 over this fraction of training. In the rest, each block learns
-# to correct the errors of those before it.
-_FORCING_FRACTION = 0.5
 
+def compute_forcing_masks(noise: Tensor, fraction: float, end_fraction: float) -> Tensor:
+    """bool [blocks, N] from uniform `noise`, or [0, N] once `fraction` reaches `end_fraction`.
 
-def compute_forcing_masks(noise: Tensor, fraction: float) -> Tensor:
-    """bool [blocks, N] from uniform `noise`, or [0, N] once `fraction` of training ends forcing."""
-    probability = 1 - fraction / _FORCING_FRACTION
-    return (noise if probability > 0 else noise[:0]) < probability
+    In the rest of training, each block learns to correct the errors of those before it.
+    """
+    if fraction >= end_fraction:
+        return noise[:0] < 0
+    return noise < 1 - fraction / end_fraction
 
 
 @contextmanager

@@ -9,7 +9,8 @@ from typing import Any
 import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
-from dafl_core.config.run_config import INTERFACES, RUNTIME_NAMES, RUNTIMES, RunConfig
+from dafl_core.config.choices import INTERFACES, RUNTIME_NAMES, RUNTIMES
+from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError
 from dafl_core.jobs.export_formats import ExportOptions
 from dafl_core.reporting import file_views, html, run_views
@@ -192,10 +193,10 @@ def render_run_downloads(
 
 def _render_weights_note(page: PageContext) -> None:
     """In what the weights differ from the ONNX file, which is the one that was measured."""
-    variant, translate = page.run.get_stored_variant("student"), page.translate
-    notes = [translate("download.float32_weights")] if variant.precision == "int8" else []
-    if variant.resolution != page.run.metadata.input_shape[1:]:
-        height, width = variant.resolution
+    spec, translate = page.run.get_stored_spec("student"), page.translate
+    notes = [translate("download.float32_weights")] if spec.precision == "int8" else []
+    if spec.resolution != page.run.metadata.input_shape[1:]:
+        height, width = spec.resolution
         notes.append(translate("download.resized_weights", height=height, width=width))
     if notes:
         render_caption(" ".join(notes))

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 import streamlit as st
 
-from dafl_core.deployment.contract import Contract, format_onnx_snippet
 from dafl_core.errors import DaflError, Message, describe_os_error, summarize_exception
 from dafl_core.jobs.export_formats import FILE_CREATORS, ExportOptions, FileContent
-from dafl_core.jobs.model_files import get_interface
+from dafl_core.onnx_graphs.contract import Contract, format_onnx_snippet
+from dafl_core.pipeline.model_files import get_interface
 from dafl_core.storage.run import Run
 
 _MAX_DESCRIPTION_COUNT = 256

@@ -85,9 +85,9 @@ def test_stored_run_is_scored_and_exported(run_id, released_store, tmp_path):
 def test_interrupted_run_continues_from_its_last_student(released_store):
     events = (released_store / "runs/interrupted/events.jsonl").read_bytes().splitlines()
     summary = dafl_core.resume("interrupted", steps=2)
-    estimate = read_json(released_store / "runs" / summary.run / "forecast.json")
+    profile = read_json(released_store / "runs" / summary.run / "forecast.json")
     assert (summary.state, summary.init, summary.seed) == ("finished", "continued", 1)
-    assert estimate["initial_accuracy"] == pytest.approx(
+    assert profile["initial_accuracy"] == pytest.approx(
         json.loads(events[-1])["accuracy"], abs=0.02
     )
 

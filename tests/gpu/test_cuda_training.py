@@ -5,8 +5,8 @@ import dafl_core
 from dafl_core.models.cuda_graphs import GraphedPass
 from tests.helpers.training import (
     build_trainer,
+    distill_in_process,
     measure_accuracy,
-    run_trainer,
     save_random_rgb_teacher,
     train_rgb_teacher,
 )
@@ -39,7 +39,7 @@ def test_recipe_accuracy(recipe, data, steps, min_accuracy):
 @pytest.mark.parametrize("recipe", ["fast", "inversion"])
 def test_batch_norm_rgb_teacher_accuracy(recipe, tmp_path):
     options, images, labels = train_rgb_teacher(tmp_path)
-    trainer = run_trainer(**options, device="cuda", recipe=recipe, steps=400)
+    trainer = distill_in_process(**options, device="cuda", recipe=recipe, steps=400)
     assert measure_accuracy(trainer.student, images, labels) > 0.7
 
 
@@ -82,11 +82,10 @@ def test_graphed_pass_equals_the_eager_pass(synchronizes):
     assert gradient_pass.is_captured != synchronizes
 
 
-def test_student_from_scratch_replays_graphs_without_synchronizing(monkeypatch):
-    monkeypatch.setattr("dafl_core.training.trainer._MIN_ADVERSARIAL_IMAGE_COUNT", 1)
+def test_student_from_scratch_replays_graphs_without_synchronizing():
     options = {"teacher": "cifar10", "student": "resnet20", "init": "scratch", "steps": 700}
     trainer = build_trainer(**options, device="cuda")
-    # By then forcing has ended and the adversarial term has begun, each with a capture.
+    # By then forcing has ended, with a new capture.
     first, *_ = (trainer.train_step()["features"] for _ in range(400))
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -94,3 +93,14 @@ def test_student_from_scratch_replays_graphs_without_synchronizing(monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert trainer._gradient_pass.is_captured and last < 0.2 * first
+
+
+def test_inherited_student_steps_without_synchronizing():
+    trainer = build_trainer(teacher="cifar10", steps=100, device="cuda")
+    first, *_ = (trainer.train_step()["features"] for _ in range(70))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        *_, last = (trainer.train_step()["features"] for _ in range(30))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert type(trainer.optimizers[0]).__name__ == "EigenbasisAdam" and last < first

@@ -7,8 +7,8 @@ import torch
 from onnx import helper, numpy_helper
 
 from dafl_core.config.metadata import ModelMetadata
-from dafl_core.models.onnx_import.loading import load_onnx_network
-from dafl_core.models.onnx_import.parity import check_parity
+from dafl_core.onnx_graphs.importer.loading import load_onnx_network
+from dafl_core.onnx_graphs.importer.parity import check_parity
 
 
 def create_weight(*shape):

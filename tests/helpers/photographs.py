@@ -12,6 +12,7 @@ from dafl_core.models.classifier import Classifier
 from dafl_core.training.supervised import train_supervised
 
 SHAPE = (3, 72, 72)
+_INPUT_OPTIONS = {"input_shape": SHAPE, "mean": (0.5,), "std": (0.25,)}
 
 
 def create_residual_network(class_count=4):
@@ -48,7 +49,13 @@ def save_photograph_teacher(directory):
     return {
         "teacher": str(directory / "teacher.pt"),
         "arch": f"{__file__}:{create_residual_network.__name__}",
-        "input_shape": SHAPE,
-        "mean": (0.5,),
-        "std": (0.25,),
+        **_INPUT_OPTIONS,
     }
+
+
+def save_onnx_teacher(directory):
+    """The same teacher as an ONNX file."""
+    network, path = create_residual_network().eval(), directory / "teacher.onnx"
+    network.load_state_dict(_train_state_dict())
+    torch.onnx.export(network, (torch.zeros(1, *SHAPE),), path, external_data=False, verbose=False)
+    return {"teacher": str(path), **_INPUT_OPTIONS}

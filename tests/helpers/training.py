@@ -1,4 +1,6 @@
-"""Creates and runs trainers in process, with no run directory."""
+"""Runs the stages in process, with no run directory."""
+
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,24 +11,49 @@ from dafl_core.data.preprocessing import preprocess_images
 from dafl_core.evaluation.metrics import compute_accuracy
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.inference import create_torch_predictor
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.pipeline.run_setup import create_setup
+from dafl_core.pipeline.stages import distill_student
+from dafl_core.teachers.loading import load_teacher
+from dafl_core.training.monitor import StageMonitor
 from dafl_core.training.supervised import train_supervised
-from dafl_core.training.trainer_factory import create_trainer
+from dafl_core.training.trainer import DistillationTrainer
 from tests.helpers import user_models
 
 _TINTED_SHAPE = (3, 16, 16)
 
 
-def build_trainer(*, images=None, labels=None, device="cpu", **options):
+def build_setup(*, images=None, labels=None, device="cpu", **options):
     config = RunConfig(**options)
     teacher, metadata = load_teacher(config)
-    return create_trainer(teacher.to(device), metadata, config, images=images, labels=labels)
+    return create_setup(teacher.to(device), metadata, config, images=images, labels=labels)
 
 
-def run_trainer(**options):
-    trainer = build_trainer(**options)
-    list(trainer.train())
-    return trainer
+def build_trainer(**options):
+    """Of the initial student, with no warmup and no search."""
+    setup = build_setup(**options)
+    return DistillationTrainer(setup.student, setup.source, setup.recipe, setup.budget)
+
+
+def train_student(trainer, on_progress=lambda _: None, **hooks):
+    """Returns the reports of the steps."""
+    reports = []
+
+    def record_report(progress):
+        if progress.step:
+            reports.append(progress)
+            on_progress(progress)
+
+    with trainer.budget.run_timer():
+        trainer.train(
+            StageMonitor(trainer.budget, trainer.recipe, on_progress=record_report, **hooks)
+        )
+    return reports
+
+
+def distill_in_process(**options):
+    """The setup, with its trained student."""
+    setup = build_setup(**options)
+    return replace(setup, student=distill_student(setup, StageMonitor(setup.budget, setup.recipe)))
 
 
 def measure_accuracy(model, images, labels):

@@ -8,16 +8,17 @@ import sys
 import numpy as np
 import onnxruntime
 import pytest
+import timm
 import torch
 from safetensors.torch import load_file
+from timm.models import save_for_hf
 
 import dafl_core
 from dafl_core.config.bundled import BUNDLED_TEACHERS, get_sample_path
 from dafl_core.config.run_config import RunConfig
 from dafl_core.data.preprocessing import preprocess_images
-from dafl_core.errors import DaflError
-from dafl_core.jobs.model_files import create_run_predictor
-from dafl_core.jobs.run_job import estimate_run
+from dafl_core.jobs.run_job import profile_run
+from dafl_core.pipeline.model_files import create_run_predictor
 from dafl_core.storage.arrays import read_last_snapshot
 from dafl_core.storage.run import ModelFile
 from tests.helpers import user_models
@@ -160,7 +161,7 @@ def test_custom_factory_run_is_usable_without_its_source_files(
     second = dafl_core.resume(
         first["run"], arch=f"{user_models.__file__}:DictOutput", steps=100, eval=data
     )
-    assert store.open_run(second.run).estimate.initial_accuracy == pytest.approx(scores["accuracy"])
+    assert store.open_run(second.run).profile.initial_accuracy == pytest.approx(scores["accuracy"])
     assert second.accuracy > scores["accuracy"]
     assert store.open_run(first["run"]).read_file("student.safetensors") == before
 
@@ -224,15 +225,12 @@ def test_class_names_are_read_from_a_file(store, tmp_path, invoke_cli):
     assert store.list_runs()[0].metadata.class_names == tuple("abcdefghij")
 
 
-def test_timm_teacher_brings_its_own_metadata(store):
-    config = RunConfig(teacher="timm:mobilenetv3_small_100.lamb_in1k")
-    try:
-        estimate = estimate_run(store, config, measures_latency=False)
-    except DaflError as error:
-        if isinstance(error.__cause__, OSError):  # as the hub client's network errors are
-            pytest.skip("needs access to huggingface.co")
-        raise
-    assert estimate.teacher.parameters == 2_542_856
+def test_timm_teacher_brings_its_own_metadata(store, tmp_path):
+    network = timm.create_model("mobilenetv3_small_100.lamb_in1k")
+    save_for_hf(network, tmp_path / "model", safe_serialization=True)
+    config = RunConfig(teacher=f"timm:local-dir:{tmp_path / 'model'}")
+    profile = profile_run(store, config, measures_latency=False)
+    assert (profile.teacher.parameters, profile.teacher.resolution) == (2_542_856, (224, 224))
 
 
 def test_help_prints_in_a_legacy_code_page():

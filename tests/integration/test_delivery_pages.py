@@ -119,8 +119,8 @@ def test_trial_exports_its_graphs_only_on_request(store, downloads):
 
 
 def test_quantize_ignores_the_student_and_waits_for_a_warning(launched_configs, monkeypatch):
-    estimate = replace(DEMO_RUN.estimate, budget_seconds=None, warnings=[Message("Wrong mean.")])
-    monkeypatch.setattr("dafl_core.jobs.launcher.estimate_in_worker", lambda *_: estimate)
+    profile = replace(DEMO_RUN.profile, budget_seconds=None, warnings=[Message("Wrong mean.")])
+    monkeypatch.setattr("dafl_core.jobs.launcher.profile_in_worker", lambda *_: profile)
     app = open_page("your_model", device="cpu")
     app.text_input("model_teacher").set_value("fashion")
     app.text_input("model_speedup").set_value("4")
@@ -163,7 +163,7 @@ def test_continue_refuses_a_changed_speedup(store, launched_configs):
 
 def test_teacher_weights_cannot_be_continued(store):
     run = copy_recorded_run(store, max_drop=0)
-    run.set_estimate(replace(run.estimate, is_student_teacher=True))
+    run.set_profile(replace(run.profile, is_student_teacher=True))
     app = open_page("your_model", run=run.id)
     assert "no training to continue" in get_html(app)
     assert not any(button.label.startswith("Continue") for button in app.button)

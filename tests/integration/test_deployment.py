@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,9 +10,10 @@ from safetensors import safe_open
 
 import dafl_core
 from dafl_core import DaflError
-from dafl_core.compression.structured_pruning import rank_teacher
-from dafl_core.evaluation.onnx_inference import create_onnx_predictor
-from dafl_core.pipeline import student_search
+from dafl_core.jobs.run_job import RunCallback
+from dafl_core.models.profiling import count_flops
+from dafl_core.onnx_graphs.session import create_onnx_predictor
+from dafl_core.search import constraints, timing
 from dafl_core.storage.run import DEMO_RUN, ModelFile, Run
 from tests.helpers import photographs
 from tests.helpers.app_testing import assert_no_exception, click_button, get_html, open_page
@@ -76,7 +76,7 @@ def test_int8_run_without_labels_finishes_on_images_learned_as_crops(options):
     options |= {"input_shape": (3, 160, 160), "precision": "int8", "eval": "none"}
     summary = dafl_core.distill(**options, steps=2)
     assert (summary.state, summary.message) == ("finished", "")
-    assert 0 <= summary.synthetic_agreement <= 1
+    assert summary.synthetic_agreement > 0.4  # chance is 0.25
     assert summary.estimated_agreement_low < summary.estimated_agreement_high
 
 
@@ -132,18 +132,49 @@ def test_forced_int8_beyond_max_drop_fails_and_is_kept():
     assert dafl_core.evaluate(summary, "mnist-sample").accuracy > 0.99
 
 
-def test_stop_ends_a_search_and_keeps_the_teacher(store, monkeypatch):
-    monkeypatch.setattr(student_search, "select_design", pytest.fail)
+@pytest.mark.parametrize("stage", ["sensitivity", "search"])
+def test_stop_ends_a_search_and_keeps_the_teacher(stage, store, monkeypatch):
+    monkeypatch.setattr(constraints, "select_by_speedup", pytest.fail)
 
-    def stop_before_ranking(*arguments):
-        store.list_runs()[0].request_stop()
-        rank_teacher(*arguments)
-        pytest.fail("the ranking was not interrupted")
+    class StopInStage(RunCallback):
+        def on_progress(self, progress):
+            if progress.stage == stage:
+                store.list_runs()[0].request_stop()
 
-    monkeypatch.setattr(student_search, "rank_teacher", stop_before_ranking)
-    summary = dafl_core.distill(speedup=2, steps=5)
+    summary = dafl_core.distill(speedup=2, steps=5, callback=StopInStage())
     assert (summary.state, summary.agreement) == ("stopped", 1)
     assert store.open_run(summary.run).has_model_file(ModelFile.STUDENT_ONNX)
+
+
+@pytest.mark.parametrize("is_onnx", [False, True])
+def test_searched_student_has_the_flops_and_keeps_the_accuracy(
+    is_onnx, options, store, tmp_path, monkeypatch
+):
+    """FLOPs stand in for the measured latency, so the machine's speed changes nothing."""
+
+    def measure_ratio(timer, model, *_):
+        return count_flops(model) / count_flops(timer.teacher)
+
+    monkeypatch.setattr(timing.CandidateTimer, "measure_latency_ratio", measure_ratio)
+    monkeypatch.setattr("dafl_core.search.search_space.list_resolutions", lambda own: [own])
+    options = photographs.save_onnx_teacher(tmp_path) if is_onnx else options
+    summary = dafl_core.distill(
+        **options, speedup=3, precision="float32", steps=60, eval="test.npz"
+    )
+    run = store.open_run(summary.run)
+    frontier, flop_ratio = (
+        run.read_frontier(),
+        run.profile.student.flops / run.profile.teacher.flops,
+    )
+    (selected,) = (point for point in frontier.points if point.spec == frontier.selected)
+    assert flop_ratio <= 1 / (0.99 * 3) and selected.spec.removed_blocks
+    assert (selected.flop_ratio, selected.measured_latency_ratio) == pytest.approx([flop_ratio] * 2)
+    print("ACC", summary.accuracy, run.profile.initial_accuracy, selected)
+    assert summary.steps == 60 and summary.accuracy > 0.9
+    assert {point.spec.model for point in frontier.points} == {"teacher", "pruned", "student"}
+
+    continued = dafl_core.resume(summary, steps=2, **{} if is_onnx else {"arch": options["arch"]})
+    assert continued.student_parameters == summary.student_parameters and continued.accuracy > 0.9
 
 
 def test_quantize_is_a_run_of_the_unchanged_teacher(invoke_cli, tmp_path):
@@ -167,10 +198,10 @@ def test_quantize_is_a_run_of_the_unchanged_teacher(invoke_cli, tmp_path):
 
 
 def test_resized_students_weights_state_their_input(options, tmp_path, monkeypatch, invoke_cli):
-    def select_smallest_resolution(designs, *_):
-        return replace(min(designs, key=lambda design: design.logit_error), resolution=(48, 48))
+    def select_resized_teacher(points, *_):
+        return next(p for p in points if (p.spec.model, p.spec.resolution) == ("teacher", (48, 48)))
 
-    monkeypatch.setattr(student_search, "select_design", select_smallest_resolution)
+    monkeypatch.setattr(constraints, "select_by_speedup", select_resized_teacher)
     summary = dafl_core.distill(**options, speedup=1, precision="float32", steps=2)
     arguments = [
         "--safetensors=w",
@@ -215,7 +246,7 @@ def test_invalid_request_is_refused(arguments, expected, invoke_cli, store, tmp_
     assert not store.list_runs() and not list(tmp_path.glob("a.*"))
 
 
-def test_int8_of_a_run_without_probe_images_learns_them(store, tmp_path):
+def test_int8_of_a_run_without_image_splits_synthesizes_them(store, tmp_path):
     ignore = shutil.ignore_patterns("probes.npz", "*.int8.onnx", "deployment.json")
     run = Run(shutil.copytree(DEMO_RUN.directory, store.runs_directory / "old", ignore=ignore))
     evaluation = dafl_core.export("old", onnx="int8.onnx", precision="int8")

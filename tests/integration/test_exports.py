@@ -10,10 +10,10 @@ from onnx.helper import make_node
 
 import dafl_core
 from dafl_core import DaflError
-from dafl_core.deployment.quantization import _run_static_quantizer
-from dafl_core.deployment.runtimes import Int8Form
-from dafl_core.evaluation.onnx_inference import create_onnx_predictor
-from dafl_core.storage.arrays import ProbeImages, read_arrays
+from dafl_core.onnx_graphs.quantization import _run_static_quantizer
+from dafl_core.onnx_graphs.runtimes import Int8Form
+from dafl_core.onnx_graphs.session import create_onnx_predictor
+from dafl_core.storage.arrays import ImageSplits, read_arrays
 from dafl_core.storage.run import DEMO_NOISE_RUN, DEMO_RUN, ModelFile
 from tests.helpers import onnx_teachers as teachers
 from tests.helpers.stored_runs import copy_recorded_run
@@ -124,7 +124,7 @@ def test_format_2_int8_graph_with_quantized_probabilities_is_quantized_again(sto
         [make_node("Softmax", ["z"], ["p"]), make_node("Log", ["p"], ["logits"])]
     )
     run.write_model_file(ModelFile.STUDENT_ONNX, model.SerializeToString())
-    images = read_arrays(run, ProbeImages).calibration[:8]
+    images = read_arrays(run, ImageSplits).calibration[:8]
     names = [node.name for node in model.graph.node]
     quantized = _run_static_quantizer(model, images, Int8Form(), names).SerializeToString()
     run.write_model_file(ModelFile.STUDENT_INT8_ONNX, quantized)

@@ -163,7 +163,7 @@ def test_live_filters_equal_those_of_the_final_analysis(store, finished_run):
 
 def test_filters_page_does_not_call_a_student_from_scratch_inherited(store):
     run = copy_recorded_run(store)
-    run.write_json("forecast.json", replace(run.estimate, init="scratch"))
+    run.write_json("forecast.json", replace(run.profile, init="scratch"))
     html = get_html(open_page("filters", run=run.id))
     assert "started from random weights" in html
     assert "inherited" not in html

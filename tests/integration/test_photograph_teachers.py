@@ -7,6 +7,7 @@ import io
 import pickle
 import tarfile
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import dafl_core
 from dafl_core.config.bundled import BUNDLED_TEACHERS
 from dafl_core.config.run_config import RunConfig
 from dafl_core.models.inference import create_torch_predictor
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.onnx_graphs.session import create_onnx_predictor
 from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.live_view import build_live_view
 from dafl_core.storage.arrays import (
@@ -26,7 +27,8 @@ from dafl_core.storage.arrays import (
     read_arrays,
     read_optional_arrays,
 )
-from dafl_core.storage.run import PHOTOGRAPH_RUNS
+from dafl_core.storage.run import PHOTOGRAPH_RUNS, RECORDINGS_DIRECTORY
+from dafl_core.teachers.loading import load_teacher
 from tests.helpers.app_testing import PAGES, assert_no_exception, get_html, open_page
 from tests.helpers.paths import SHARED_DIRECTORY
 from tests.helpers.training import measure_accuracy
@@ -71,7 +73,7 @@ def test_recording_is_of_the_bundled_teacher_and_holds_no_real_image(name):
     samples = read_arrays(run, Samples)
     predictions = create_torch_predictor(teacher)(samples.images[:32]).argmax(axis=1)
     assert (predictions == samples.labels[:32]).mean() > 0.9
-    assert run.estimate.eval_name is None
+    assert run.profile.eval_name is None
     assert not any(read_optional_arrays(run, kind) for kind in (Predictions, RealClassMeans))
 
 
@@ -121,3 +123,18 @@ def test_directory_with_a_teachers_name_is_a_dataset(tmp_path, monkeypatch):
     (tmp_path / "cifar10").mkdir()
     config = RunConfig(teacher="cifar10", eval="cifar10").with_absolute_paths()
     assert (config.teacher, config.eval) == ("cifar10", str(tmp_path / "cifar10"))
+
+
+def test_recordings_are_small_and_export_the_files_that_they_omit(store, tmp_path):
+    paths = [path for path in RECORDINGS_DIRECTORY.rglob("*") if path.is_file()]
+    assert sum(path.stat().st_size for path in paths) < 12 * 2**20
+    run = PHOTOGRAPH_RUNS["cifar10"]
+    dafl_core.export(run.id, onnx=tmp_path / "student.onnx")
+    samples = read_arrays(run, Samples)
+    logits = create_onnx_predictor((tmp_path / "student.onnx").read_bytes())(samples.images)
+    assert (logits.argmax(axis=1) == samples.labels).mean() > 0.9
+    assert set(RECORDINGS_DIRECTORY.rglob("*.*")) == set(paths)
+    assert (
+        f"{run.id}/teacher.safetensors"
+        in zipfile.ZipFile(io.BytesIO(run.create_archive())).namelist()
+    )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dafl_core.config.run_config import RunConfig
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.teachers.loading import load_teacher
 
 
 def save_colored_images(path, labels):

@@ -16,7 +16,7 @@ import torch
 import dafl_core
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError
-from dafl_core.jobs.launcher import estimate_in_worker, launch_run
+from dafl_core.jobs.launcher import launch_run, profile_in_worker
 from dafl_core.jobs.run_job import RunCallback
 from dafl_core.reporting import Translator, render_report
 from dafl_core.storage.arrays import read_last_snapshot
@@ -44,7 +44,9 @@ def test_runs_queue_and_stop_keeps_a_student(store, tmp_path):
     assert wait_until_inactive(first).state == State.STOPPED
     dafl_core.export(first.id, onnx=tmp_path / "student.onnx")
     assert wait_until_inactive(second).state == State.FINISHED
-    assert second.status.progress.fraction > 0.9 or second.status.progress.step < 10
+    # The run ends when over half of another step would exceed the budget.
+    progress = second.status.progress
+    assert progress.seconds * (1 + 1 / progress.step) >= 1
     assert len({first.directory, second.directory, third.directory}) == 3
 
 
@@ -168,7 +170,7 @@ def test_failed_analysis_keeps_the_score_and_the_graphs(store, monkeypatch):
 
 def test_worker_returns_an_input_error(store):
     with pytest.raises(DaflError, match=r"missing\.pt"):
-        estimate_in_worker(store, RunConfig(teacher="missing.pt"))
+        profile_in_worker(store, RunConfig(teacher="missing.pt"))
 
 
 def test_loaded_student_is_trainable_and_has_no_side_effect(finished_run):

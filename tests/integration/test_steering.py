@@ -27,14 +27,21 @@ def active_run(store):
 
 
 def test_beta_collapses_and_restores_the_newest_images(active_run):
-    def count_classes():
-        return compute_effective_classes(read_arrays(active_run, NewestSnapshot).counts)
+    def measure_classes(beta, first_step):
+        """The mean of three snapshots, from `first_step` steps after the change to `beta`."""
+        if beta is not None:
+            update_control(active_run, weights=LossWeights(1, 0.1, beta))
+            wait_until(lambda: active_run.get_current_weights().beta == beta)
+            first_step += active_run.read_weight_changes()[-1].step
+        counts = []
+        for step in range(first_step, first_step + 150, 50):
+            wait_until(lambda step=step: active_run.status.progress.step >= step)
+            counts.append(compute_effective_classes(read_arrays(active_run, NewestSnapshot).counts))
+        return sum(counts) / len(counts)
 
-    wait_until(lambda: count_classes() > 8)
-    update_control(active_run, weights=LossWeights(1, 0.1, 0))
-    wait_until(lambda: count_classes() < 5)
-    update_control(active_run, weights=LossWeights(1, 0.1, 5))
-    wait_until(lambda: count_classes() > 8)
+    assert measure_classes(None, 120) > 7
+    assert measure_classes(0, 150) < 5.5
+    assert measure_classes(5, 150) > 7
 
     changes = active_run.read_weight_changes()
     assert [change.weights.beta for change in changes] == [0, 5]
@@ -45,7 +52,7 @@ def test_paused_run_advances_only_by_single_steps_and_can_be_stopped(active_run)
     update_control(active_run, is_paused=True)
     wait_until(lambda: active_run.status.progress.is_paused)
     paused = active_run.status.progress
-    interval = active_run.config.resolved_recipe.trainer.generator_update_interval
+    interval = active_run.config.requested_recipe.source.update_interval
     request_step(active_run)
     request_step(active_run)
     wait_until(

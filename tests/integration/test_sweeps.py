@@ -96,7 +96,7 @@ def test_stop_ends_a_sweep_and_a_deleted_run_is_repeated(
     store,
 ):
     class StoppingCallback(SweepCallback):
-        def on_sweep_start(self, sweep, estimate):
+        def on_sweep_start(self, sweep, profile):
             self.on_trial_end = lambda run: sweep.request_stop()
 
     sweep_config = SweepConfig.from_mapping(FAST_SETTINGS | {"seed": "0,1"})
@@ -155,12 +155,12 @@ def test_variants_override_what_their_names_say():
     assert (weights["none"], weights["onehot+entropy"]) == ((0, 0, 0), (1, 0, 5))
 
     rows = get_variant_configs("ingredients", has_batch_norm=True)
-    assert len({settings.resolved_recipe for settings in rows.values()}) == len(rows)
+    assert len({settings.requested_recipe for settings in rows.values()}) == len(rows)
     assert rows.keys() - get_variant_configs("ingredients").keys() == {"statistics", "blocks"}
 
     assert list(get_variant_configs("comparison")) == ["noise", "dafl", "fast"]
     rows = get_variant_configs("comparison", train="MNIST", proxy="USPS")
-    assert {row: (s.data, s.resolved_recipe.data_free) for row, s in rows.items() if s.data} == {
+    assert {row: (s.data, s.requested_recipe.data_free) for row, s in rows.items() if s.data} == {
         "labels": ("MNIST", False),
         "real": ("MNIST", False),
         "proxy": ("USPS", True),

@@ -29,7 +29,7 @@ def check_import(event, arguments):
     if event == "import" and arguments[0] == "onnxruntime":
         assert {TELEMETRY_VARIABLES!r}.items() <= os.environ.items()
 sys.addaudithook(check_import)
-import dafl_core.deployment.quantization
+import dafl_core.onnx_graphs.quantization
 assert "onnxruntime" in sys.modules
 """
     run_python(code, tmp_path)

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dafl_core.config.metadata import ImageShape
-from dafl_core.config.recipes import ConvolutionalSourceConfig
+from dafl_core.config.sources import ConvolutionalSourceConfig
 from dafl_core.losses import LossTerms, compute_weighted_sum
-from dafl_core.synthesis.augmentation import apply_random_affine
-from dafl_core.synthesis.base import ImageBatch, ImageSource, SynthesisContext
+from dafl_core.synthesis.augmentation import augment_images
+from dafl_core.synthesis.base import ImageSource, SynthesisContext
 from dafl_core.synthesis.optimization import apply_optimizer_step, create_generator_optimizer
 from dafl_core.synthesis.spatial_basis import create_interpolation_matrix
 
@@ -27,8 +27,6 @@ _MAX_OUTPUT_SCALE = 3.0
 _PROBIT_SCALE = 1.702
 # Up to this batch size, the generator uses the student's; beyond it, half of the student's.
 _FULL_BATCH_SIZE = 64
-# Small, so that the student and the histogram follow the generator's recent distribution.
-_REPLAY_CAPACITY = 5_000
 
 
 def compute_output_affine(mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,7 +101,7 @@ class ConvolutionalGenerator(nn.Module):
 
 class ConvolutionalSource(ImageSource[ConvolutionalSourceConfig]):
     def __init__(self, config: ConvolutionalSourceConfig, context: SynthesisContext) -> None:
-        super().__init__(config, context, _REPLAY_CAPACITY)
+        super().__init__(config, context)
         batch_size = self.generator_batch_size
         self.generator_batch_size = max(batch_size // 2, min(batch_size, _FULL_BATCH_SIZE))
         self._generator = ConvolutionalGenerator(
@@ -121,11 +119,11 @@ class ConvolutionalSource(ImageSource[ConvolutionalSourceConfig]):
         )
         latents = torch.randn(self.generator_batch_size, _LATENT_SIZE, device=self.device)
         images = self._generator(latents)
-        self.replay_buffer.add_images(images)
+        self.add_synthesized_images(images)
         # The losses cover both the images as generated, which the histogram counts, and their
         # augmented form, on which the student trains.
         original_half, other_half = images.chunk(2)
-        images = torch.cat([original_half, self._augment_images(other_half)])
+        images = torch.cat([original_half, augment_images(other_half, self.config.augmentation)])
         logits, features = self.compute_teacher_outputs(images)
         # Each half has its own entropy, or one would supply the classes that the other lacks.
         first, second = map(
@@ -133,15 +131,7 @@ class ConvolutionalSource(ImageSource[ConvolutionalSourceConfig]):
         )
         terms = {name: (first[name] + second[name]) / 2 for name in first}
         return apply_optimizer_step(
-            [self._optimizer], compute_weighted_sum(terms, self.loss_weights), terms
-        )
-
-    def sample_batch(self, batch_size: int) -> ImageBatch:
-        return ImageBatch(self._augment_images(self.replay_buffer.sample_images(batch_size)))
-
-    def _augment_images(self, images: Tensor) -> Tensor:
-        return apply_random_affine(
-            images, self.config.affine_strength, elastic_strength=self.config.elastic_strength
+            self._optimizer, compute_weighted_sum(terms, self.loss_weights), terms
         )
 
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from dafl_core.config.metadata import ImageShape
-from dafl_core.config.recipes import DcganSourceConfig
+from dafl_core.config.sources import DcganSourceConfig
 from dafl_core.losses import LossTerms, compute_weighted_sum
-from dafl_core.synthesis.base import ImageBatch, ImageSource, SynthesisContext
+from dafl_core.synthesis.base import ImageSource, SynthesisContext
+from dafl_core.synthesis.image_pool import ImageBatch, ImageOrigin, create_batch
 from dafl_core.synthesis.optimization import apply_optimizer_step
 
 _LATENT_SIZE = 100
@@ -50,16 +51,16 @@ class DcganSource(ImageSource[DcganSourceConfig]):
     def update_generator(self) -> LossTerms:
         images = self._generate_images(self.generator_batch_size)
         self._last_images = images.detach()
-        self.replay_buffer.add_images(images)
+        self.add_synthesized_images(images)
         terms = self.compute_dafl_losses(*self.compute_teacher_outputs(images))
         return apply_optimizer_step(
-            [self._optimizer], compute_weighted_sum(terms, self.loss_weights), terms
+            self._optimizer, compute_weighted_sum(terms, self.loss_weights), terms
         )
 
-    def sample_batch(self, batch_size: int) -> ImageBatch:
-        if self.config.reuse_batch:
-            return ImageBatch(self._last_images[:batch_size])
-        return ImageBatch(self._generate_images(batch_size))
+    def generate_batch(self, count: int) -> ImageBatch:
+        is_reused = self.config.reuse_batch
+        images = self._last_images[:count] if is_reused else self._generate_images(count)
+        return create_batch(images, ImageOrigin.SYNTHESIZED)
 
     def _generate_images(self, count: int) -> Tensor:
         latents = torch.randn(count, _LATENT_SIZE, device=self.device)

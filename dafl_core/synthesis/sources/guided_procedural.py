@@ -4,15 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from dafl_core.config.metadata import ImageShape
-from dafl_core.config.recipes import GuidedSourceConfig
+from dafl_core.config.sources import GuidedProceduralSourceConfig
 from dafl_core.losses import LossTerms
 from dafl_core.synthesis.augmentation import apply_random_affine, flatten_object_textures
 from dafl_core.synthesis.base import SynthesisContext
-from dafl_core.synthesis.guidance import (
-    Guidance,
-    GuidedObjective,
-    count_targeted_samples,
-)
+from dafl_core.synthesis.guidance import GuidedObjective
 from dafl_core.synthesis.optimization import (
     RestartSchedule,
     apply_optimizer_step,
@@ -22,11 +18,6 @@ from dafl_core.synthesis.priors import ImagePrior
 from dafl_core.synthesis.renderers import get_texture_frequency_count
 from dafl_core.synthesis.sources.random_procedural import RandomProceduralSource
 from dafl_core.synthesis.spatial_basis import create_cosine_basis
-
-_GUIDANCE = Guidance(temperature=4.0, batch_norm_weight=100.0)
-_LATENT_NOISE_STD = 0.35
-_CANDIDATES_PER_SAMPLE = 6  # rendered at a restart, to choose the initial latents
-_WARMUP_FRACTION = 0.25  # of a restart interval, before images enter the replay buffer
 
 
 class LatentMixtureGenerator(nn.Module):
@@ -48,7 +39,7 @@ class LatentMixtureGenerator(nn.Module):
 
     def forward(self, noise: Tensor) -> Tensor:
         """The images before the prior's colors are applied."""
-        images = self.prior.renderer(self.means + _LATENT_NOISE_STD * noise)
+        images = self.prior.renderer(self.means + noise)
         if self.prior.renderer.residual_scale:
             # In logit space, the residual changes the object and barely a saturated background.
             residual = self.row_basis @ (self.residual_coefficients @ self.column_basis.T) / 3
@@ -57,31 +48,33 @@ class LatentMixtureGenerator(nn.Module):
         return images
 
 
-class GuidedProceduralSource(RandomProceduralSource[GuidedSourceConfig]):
-    def __init__(self, config: GuidedSourceConfig, context: SynthesisContext) -> None:
+class GuidedProceduralSource(RandomProceduralSource[GuidedProceduralSourceConfig]):
+    def __init__(self, config: GuidedProceduralSourceConfig, context: SynthesisContext) -> None:
         super().__init__(config, context)
-        self._guided_priors = self.prior_mixture.cycle_priors()
-        self._objective = GuidedObjective(self, _GUIDANCE)
+        self._guided_priors = context.get_priors().cycle_priors()
+        self._objective = GuidedObjective(self)
         self._restart_schedule = RestartSchedule()
 
     def update_generator(self) -> LossTerms:
         weights, schedule = self.loss_weights, self._restart_schedule
-        targeted_count = count_targeted_samples(self, weights)
+        targeted_count = self._objective.count_targeted_samples(weights)
         schedule.begin_update(lambda: self._restart_generator(targeted_count))
         prior = self._generator.prior
-        images = self._generator(torch.randn_like(self._generator.means))
-        # The first generator skips the warmup, because the student has no other images yet.
-        is_first_generator = len(self.replay_buffer) < schedule.update_count * len(images)
-        if is_first_generator or schedule.is_past(_WARMUP_FRACTION):
+        images = self._generator(
+            self.config.latent_noise_std * torch.randn_like(self._generator.means)
+        )
+        # The first generator discards nothing, because the student has no other images yet.
+        is_first_generator = len(self.pool.training) < schedule.update_count * len(images)
+        if is_first_generator or schedule.is_past(self.config.discarded_fraction):
             # The class losses exaggerate the contrast within an object.
             flattens = prior.renderer.is_textured_object
             stored_images = flatten_object_textures(images.detach()) if flattens else images
-            self.replay_buffer.add_images(prior.apply_colors(stored_images))
+            self.add_synthesized_images(prior.apply_colors(stored_images))
 
         target_classes = self._target_classes[:targeted_count]
         views = self._augment_images(prior.apply_colors(images))
         loss, terms = self._objective.compute_loss(views, target_classes, weights)
-        return apply_optimizer_step([self._optimizer], loss, terms)
+        return apply_optimizer_step(self._optimizer, loss, terms)
 
     def _augment_images(self, images: Tensor) -> Tensor:
         # The augmentation prevents adversarial patterns from lowering the loss.
@@ -91,7 +84,7 @@ class GuidedProceduralSource(RandomProceduralSource[GuidedSourceConfig]):
     def _restart_generator(self, targeted_count: int) -> int:
         """Initializes each targeted sample with a candidate that scores high for its class."""
         prior, batch_size = next(self._guided_priors), self.generator_batch_size
-        candidates = prior.sample_latents(_CANDIDATES_PER_SAMPLE * batch_size)
+        candidates = prior.sample_latents(self.config.candidates_per_sample * batch_size)
         logits = torch.cat(
             [
                 self.compute_teacher_outputs(self._augment_images(prior.render_images(latents)))[0]
@@ -105,7 +98,7 @@ class GuidedProceduralSource(RandomProceduralSource[GuidedSourceConfig]):
         self._target_classes = class_order[indices % class_count]
         indices = indices[:targeted_count]
         # [candidates, targeted_count]; the k-th sample of a class takes its k-th best candidate.
-        scores = (logits / _GUIDANCE.temperature).log_softmax(dim=1)
+        scores = (logits / self.config.generator_temperature).log_softmax(dim=1)
         scores = scores[:, self._target_classes[:targeted_count]]
         selected = scores.argsort(dim=0, descending=True)[indices // class_count, indices]
         means = torch.cat([candidates[selected], prior.sample_latents(batch_size - targeted_count)])

@@ -2,10 +2,10 @@
 
 import torch
 
-from dafl_core.config.recipes import InversionSourceConfig
+from dafl_core.config.sources import InversionSourceConfig
 from dafl_core.losses import LossTerms, compute_total_variation, compute_weighted_sum
-from dafl_core.synthesis.augmentation import ReplayAugmentation, apply_random_affine
-from dafl_core.synthesis.base import ImageBatch, ImageSource, SynthesisContext
+from dafl_core.synthesis.augmentation import apply_random_affine
+from dafl_core.synthesis.base import ImageSource, SynthesisContext
 from dafl_core.synthesis.batch_norm_statistics import (
     average_layer_losses,
     capture_batch_norm_losses,
@@ -17,23 +17,17 @@ from dafl_core.synthesis.optimization import (
 )
 from dafl_core.synthesis.spatial_basis import sample_smooth_noise
 
-_LOSS_WEIGHTS = {"class": 1.0, "statistics": 40.0, "roughness": 1.0}
-_WARMUP_FRACTION = 0.5  # of a restart interval, before images enter the replay buffer
-
 
 class InversionSource(ImageSource[InversionSourceConfig]):
     def __init__(self, config: InversionSourceConfig, context: SynthesisContext) -> None:
         super().__init__(config, context)
         self._restart_schedule = RestartSchedule()
-        self._augmentation = ReplayAugmentation(
-            affine_strength=config.replay_affine_strength, photometric_mixing=True
-        )
 
     def update_generator(self) -> LossTerms:
         self._restart_schedule.begin_update(self._restart_generator)
         images = self._pixel_logits.sigmoid()
-        if self._restart_schedule.is_past(_WARMUP_FRACTION) or not self.replay_buffer:
-            self.replay_buffer.add_images(images)
+        if self._restart_schedule.is_past(self.config.discarded_fraction) or not self.pool.training:
+            self.add_synthesized_images(images)
         augmented_images = apply_random_affine(images, self.config.generator_affine_strength)
         with capture_batch_norm_losses(self.teacher) as batch_norm_losses:
             logits, _ = self.compute_teacher_outputs(augmented_images)
@@ -42,12 +36,8 @@ class InversionSource(ImageSource[InversionSourceConfig]):
             "statistics": average_layer_losses(batch_norm_losses),
             "roughness": compute_total_variation(images),
         }
-        return apply_optimizer_step(
-            [self._optimizer], compute_weighted_sum(terms, _LOSS_WEIGHTS), terms
-        )
-
-    def sample_batch(self, batch_size: int) -> ImageBatch:
-        return ImageBatch(self._augmentation(self.replay_buffer.sample_images(batch_size)))
+        weights = {"class": 1, "statistics": self.config.batch_norm_weight, "roughness": 1}
+        return apply_optimizer_step(self._optimizer, compute_weighted_sum(terms, weights), terms)
 
     def _restart_generator(self) -> int:
         zeros = self.teacher.create_dummy_input(self.generator_batch_size)
@@ -60,4 +50,4 @@ class InversionSource(ImageSource[InversionSourceConfig]):
         self._optimizer = create_generator_optimizer(
             [self._pixel_logits], self.config.generator_learning_rate
         )
-        return self.config.restart_interval
+        return self.config.updates_per_batch

@@ -2,14 +2,15 @@
 
 import torch
 
-from dafl_core.config.recipes import NoiseSourceConfig
-from dafl_core.synthesis.base import ImageBatch, ImageSource
+from dafl_core.config.sources import NoiseSourceConfig
+from dafl_core.synthesis.base import ImageSource
+from dafl_core.synthesis.image_pool import ImageBatch, ImageOrigin, create_batch
 
 
 class NoiseSource(ImageSource[NoiseSourceConfig]):
-    def sample_batch(self, batch_size: int) -> ImageBatch:
+    def generate_batch(self, count: int) -> ImageBatch:
         # Standard normal after the teacher's input normalization.
-        noise = torch.randn_like(self.teacher.create_dummy_input(batch_size))
-        images = noise * self.teacher.std + self.teacher.mean
-        self.replay_buffer.add_images(images)
-        return ImageBatch(images)
+        noise = torch.randn_like(self.teacher.create_dummy_input(count))
+        batch = create_batch(noise * self.teacher.std + self.teacher.mean, ImageOrigin.NOISE)
+        self.pool.training.add_batch(batch)
+        return batch

@@ -6,15 +6,16 @@ import torch
 from torch import nn
 
 import dafl_core
+from dafl_core.compression.channel_ranking import measure_error_curves, rank_channels, rank_groups
 from dafl_core.compression.pruning_groups import find_pruning_groups
-from dafl_core.compression.reconstruction import absorb_removed_channels, refit_layers
-from dafl_core.compression.sensitivity import measure_error_curves, rank_channels, rank_groups
-from dafl_core.compression.structured_pruning import PruningPlan, plan_pruning
+from dafl_core.compression.reconstruction import reconstruct_input_weights, refit_layers
+from dafl_core.compression.structured_pruning import PruningPlan
 from dafl_core.compression.student_factory import restore_student
 from dafl_core.compression.width_allocation import CostModel
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.profiling import count_flops, count_parameters
 from tests.helpers import user_models
+from tests.helpers.pruning import prune_channels
 from tests.unit.compression.test_pruning_families import FAMILIES, METADATA, SHAPE
 
 
@@ -50,7 +51,7 @@ def test_absorption_recovers_linearly_dependent_channels(seed):
     inputs = torch.cat([independent, 2 * independent.flip(1)], dim=1)
     expected, rows = layer(inputs), inputs.movedim(1, 0).flatten(1).double()
     kept = torch.tensor([0, 2])
-    absorb_removed_channels(layer, torch.arange(4)[:, None], rows @ rows.T, kept)
+    reconstruct_input_weights(layer, torch.arange(4)[:, None], rows @ rows.T, kept)
     inputs[:, [1, 3]] = 0
     torch.testing.assert_close(layer(inputs), expected, atol=1e-4, rtol=0)
 
@@ -74,8 +75,8 @@ def test_error_curve_predicts_the_logit_error():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Flatten(), nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 5))
     teacher, images = create_teacher(network, (1, 4, 4)), torch.rand(3, 4000, 1, 4, 4)
-    (sensitivity,) = rank_groups(teacher, find_pruning_groups(teacher), images[0])
-    (curve,) = measure_error_curves(teacher, [sensitivity], images[1])
+    (sensitivity,) = rank_groups(teacher, find_pruning_groups(teacher), [images[0]])
+    (curve,) = measure_error_curves(teacher, [sensitivity], [images[1]])
     features = network[:3]((images[2] - 0.5) / 0.25).double()
     for width in (4, 12):
         kept = features[:, sensitivity.group.ranking[:width]]
@@ -97,8 +98,8 @@ def test_allocation_keeps_the_layer_that_the_logits_depend_on():
             return self.strong(images) + 1e-3 * self.weak(images)
 
     torch.manual_seed(0)
-    plan = plan_pruning(create_teacher(TwoBranches(), (1, 8, 8)), 0.5, limits_flops=True)
-    student = plan.create_calibrated_student(torch.rand(512, 1, 8, 8), allocates_widths=True)
+    teacher = create_teacher(TwoBranches(), (1, 8, 8))
+    student = prune_channels(teacher, 0.5, torch.rand(512, 1, 8, 8), is_half=True)
     assert (student.network.strong[1].out_features, student.network.weak[1].out_features) == (56, 8)
 
 
@@ -106,8 +107,7 @@ def test_allocation_keeps_the_layer_that_the_logits_depend_on():
 def test_half_student_meets_both_limits_and_can_be_restored(family):
     torch.manual_seed(0)
     teacher, images = create_teacher(FAMILIES[family]()), torch.rand(8, *SHAPE)
-    plan = plan_pruning(teacher, 0.5, limits_flops=True)
-    student = plan.create_calibrated_student(images, allocates_widths=True)
+    student = prune_channels(teacher, 0.5, images, is_half=True)
     costs = measure_costs(teacher, student)
     assert (costs <= [0.6, 0.55]).all()
     assert costs.max() > 0.4
@@ -121,9 +121,9 @@ def test_cost_model_is_exact(family):
     teacher = create_teacher(FAMILIES[family]())
     groups = find_pruning_groups(teacher)
     widths = {group: group.scale_width(float(0.3 + 0.7 * torch.rand(()))) for group in groups}
-    student = PruningPlan(teacher, widths, np.ones(2)).create_student()
+    student = PruningPlan(teacher, widths, np.ones(3)).create_student()
     predicted = CostModel(teacher, groups).predict_costs(np.array(list(widths.values())))
-    np.testing.assert_allclose(predicted, measure_costs(teacher, student), rtol=1e-6)
+    np.testing.assert_allclose(predicted[:2], measure_costs(teacher, student), rtol=1e-6)
     fixed_model = CostModel(teacher, groups[::2], {group: widths[group] for group in groups[1::2]})
     free_widths = np.array([widths[group] for group in groups[::2]])
     np.testing.assert_allclose(fixed_model.predict_costs(free_widths), predicted)
@@ -142,8 +142,8 @@ class FixedStem(nn.Module):
 
 
 def test_run_says_why_half_keeps_most_flops(tmp_path):
-    estimate = dafl_core.forecast(teacher=FixedStem(), input_shape=SHAPE, mean=0.5, std=0.5)
-    (note,) = estimate.notes
-    assert f"{estimate.student.flops / estimate.teacher.flops:.0%} of the teacher's FLOPs" in note
+    profile = dafl_core.forecast(teacher=FixedStem(), input_shape=SHAPE, mean=0.5, std=0.5)
+    (note,) = profile.notes
+    assert f"{profile.student.flops / profile.teacher.flops:.0%} of the teacher's FLOPs" in note
     options = user_models.save_random_teacher(user_models.TutorialCnn, tmp_path / "teacher.pt")
     assert dafl_core.forecast(**options, input_shape=(1, 28, 28)).notes == []

@@ -6,7 +6,7 @@ from dafl_core.config.bundled import BUNDLED_TEACHERS
 from dafl_core.config.run_config import RunConfig
 from dafl_core.data.drawing import preprocess_user_image
 from dafl_core.models.inference import create_torch_predictor
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.teachers.loading import load_teacher
 
 METADATA = BUNDLED_TEACHERS["mnist"].metadata
 

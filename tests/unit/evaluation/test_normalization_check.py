@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from dafl_core.config.metadata import ModelMetadata
+from dafl_core.data.batching import create_batched_predictor
 from dafl_core.data.dataset import ImageDataset
-from dafl_core.evaluation.evaluator import create_batched_predictor, predict_labels
+from dafl_core.evaluation.evaluator import predict_labels
 from dafl_core.evaluation.normalization_check import IMAGENET_NORMALIZATION, check_normalization
 
 IMAGENET = ModelMetadata(

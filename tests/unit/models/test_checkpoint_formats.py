@@ -17,7 +17,7 @@ from torch import nn
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError
 from dafl_core.models.checkpoints import read_checkpoint
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.teachers.loading import load_teacher
 from tests.helpers.user_models import MaliciousPickle
 
 NETWORK = nn.Sequential(nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2))

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from dafl_core.models.architecture_detection import detect_architecture
 from dafl_core.models.architectures import create_model
 from dafl_core.models.profiling import count_parameters
+from dafl_core.teachers.architecture_detection import detect_architecture
 
 # He et al. (2016) give 0.27, 0.46 and 0.85 million; the DAFL paper about 11 and 21 million.
 PARAMETER_COUNTS = {

@@ -11,10 +11,10 @@ from dafl_core.reporting.comparison_views import create_run_row
 from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.live_view import build_progress
 from dafl_core.reporting.report import render_report
+from dafl_core.storage.quality_warnings import list_missed_targets
 from dafl_core.storage.queries import find_matching_evaluation, supports_noise_baseline
 from dafl_core.storage.run import DEMO_RUN
 from dafl_core.storage.schema import ClassRecall, Evaluation, Progress, State, Status
-from dafl_core.storage.verdict import list_missed_targets
 from tests.helpers.stored_runs import copy_recorded_run
 
 ENGLISH = Translator("en")
@@ -59,7 +59,7 @@ def test_report_has_recall_only_where_it_is_stored(store):
 )
 def test_teacher_weights_are_not_called_a_trained_student(settings, precision, expected, store):
     run = copy_recorded_run(store, **settings)
-    run.set_estimate(replace(run.estimate, is_student_teacher=True, precision=precision))
+    run.set_profile(replace(run.profile, is_student_teacher=True, precision=precision))
     report = render_report(store, run, ENGLISH)
     assert expected in run_views.format_run_summary(run, ENGLISH)
     for text in ("strongest units", "An inherited student", "copies the answers"):
@@ -92,14 +92,14 @@ def test_deploy_headline_asks_for_a_check_beside_a_warning(source):
 
 
 def test_check_shows_student_warnings_first_and_file_sizes():
-    estimate = DEMO_RUN.estimate
-    estimate = replace(
-        estimate,
-        teacher=replace(estimate.teacher, file_bytes=7_770_000),
-        student=replace(estimate.student, file_bytes=333_000),
+    profile = DEMO_RUN.profile
+    profile = replace(
+        profile,
+        teacher=replace(profile.teacher, file_bytes=7_770_000),
+        student=replace(profile.student, file_bytes=333_000),
         student_warnings=[Message("An output is lost.")],
     )
-    elements = model_views.build_estimate(estimate, ENGLISH)
+    elements = model_views.build_profile(profile, ENGLISH)
     assert "An output is lost." in elements[0]
     assert "333 kB" in elements[-1] and "7.77 MB" in elements[-1]
 

@@ -56,9 +56,9 @@ def test_headline_beside_a_warning_claims_no_success(store):
 
 def test_short_budget_forecast_ends_with_the_run(store):
     run = copy_recorded_run(store)
-    estimate = replace(run.estimate, expected_steps=1, suggested_seconds=30)
-    run.write_json("forecast.json", estimate)
-    assert "about 1 step," in run_views.format_budget_warnings(estimate, ENGLISH)[0]
+    profile = replace(run.profile, expected_steps=1, suggested_seconds=30)
+    run.write_json("forecast.json", profile)
+    assert "about 1 step," in run_views.format_budget_warnings(profile, ENGLISH)[0]
     assert run_views.build_run_warnings(Run(run.directory), ENGLISH) == []
 
 

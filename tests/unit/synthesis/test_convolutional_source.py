@@ -62,10 +62,10 @@ def test_newest_images_collapse_without_beta_and_recover_with_it():
     trainer = build_trainer(recipe="dafl")
 
     def measure_effective_classes(beta, update_count):
-        trainer.set_generator_loss_weights({"onehot": 1, "activation": 0.1, "entropy": beta})
+        trainer.source.loss_weights = {"onehot": 1, "activation": 0.1, "entropy": beta}
         for _ in range(update_count):
             trainer.source.update_generator()
-        images = trainer.source.replay_buffer.get_newest_images(512)
+        images = trainer.source.pool.get_newest_images(512).images
         labels = create_torch_predictor(trainer.teacher)(images).argmax(axis=1)
         return compute_effective_classes(np.bincount(labels))
 

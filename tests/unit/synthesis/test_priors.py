@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from dafl_core.config.run_config import RunConfig
-from dafl_core.models.teacher_loading import load_teacher
-from dafl_core.synthesis.priors import PriorMixture, probe_priors
+from dafl_core.synthesis.priors import PriorMixture, score_priors
 from dafl_core.synthesis.renderers import SilhouetteRenderer, StrokeRenderer
+from dafl_core.teachers.loading import load_teacher
 
 RENDERER_FACTORIES = {
     "strokes": StrokeRenderer,
@@ -51,18 +51,18 @@ def test_cycle_follows_the_mixture_weights_in_every_prefix():
 
 
 @pytest.mark.parametrize("name", ["mnist", "fashion"])
-def test_probe_finds_the_polarity_of_low_contrast_data(name):
+def test_scoring_finds_the_polarity_of_low_contrast_data(name):
     teacher, _ = load_teacher(RunConfig(teacher=name))
     # The same network for light gray on darker gray, where both polarities fit in the pixel range.
     teacher.mean.mul_(0.3).add_(0.35)
     teacher.std.mul_(0.3)
-    prior = probe_priors(teacher, 256).dominant_prior
+    prior = score_priors(teacher, 256).dominant_prior
     assert prior.foreground_color > prior.background_color
 
 
-def test_probe_finds_a_white_background():
+def test_scoring_finds_a_white_background():
     teacher, _ = load_teacher(RunConfig())
     # The same network for inverted digits.
     teacher.network.conv1.weight.neg_()
     teacher.mean.copy_(1 - teacher.mean)
-    assert probe_priors(teacher, 256).sample_images(64).median() == 1
+    assert score_priors(teacher, 256).sample_images(64).median() == 1

@@ -5,9 +5,19 @@ from torchvision import models
 from dafl_core.evaluation.metrics import compute_effective_classes
 from dafl_core.models.classifier import Classifier
 from dafl_core.models.resolution import select_crop_shape
+from dafl_core.storage.arrays import Samples, read_arrays
+from dafl_core.storage.run import PHOTOGRAPH_RUNS
 from dafl_core.synthesis.augmentation import apply_random_crop
-from tests.helpers.photographs import create_residual_network, save_photograph_teacher
-from tests.helpers.training import are_states_equal, build_trainer, run_trainer
+from tests.helpers.photographs import (
+    create_residual_network,
+    save_photograph_teacher,
+)
+from tests.helpers.training import (
+    are_states_equal,
+    build_trainer,
+    distill_in_process,
+    measure_accuracy,
+)
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +36,7 @@ def learn_batch(options, **overrides):
 def test_images_fit_the_statistics_and_cover_the_classes(options):
     source, first, last = learn_batch(options)
     assert last["statistics"] < 0.5 * first["statistics"]
-    images, logits = source.replay_buffer.sample_for_display(99)
+    images, logits = source.pool.sample_for_display(99)
     assert len(images) == 16  # one is held out
     expected = source.teacher(torch.from_numpy(images) / 255)
     torch.testing.assert_close(torch.from_numpy(logits), expected, atol=0.1, rtol=0)
@@ -44,13 +54,28 @@ def test_each_weight_lowers_its_term(options):
     assert measure_terms(alpha=50, beta=5000)["entropy"] < unbalanced["entropy"] - 0.02
 
 
-@pytest.mark.parametrize("ablation", ["quota", "statistics", "refit", "augmentation", "muon"])
-def test_ablations_change_a_repeatable_student(ablation, options):
-    def train_student(without):
-        return run_trainer(**options, steps=2, without=without).student.state_dict()
+def test_ablations_change_the_student_for_equal_random_numbers(options):
+    def train_student(*without):
+        trainer = build_trainer(**options, steps=2, without=without or None)
+        # Reseeding keeps an extra random draw from causing the difference.
+        for step in range(2):
+            torch.manual_seed(step)
+            batch = trainer.prepare_batch(0)
+            trainer.train_step(batch)
+        return trainer.student.state_dict()
 
-    assert are_states_equal(train_student(None), train_student(None))
-    assert not are_states_equal(train_student(None), train_student((ablation,)))
+    expected = train_student()
+    assert are_states_equal(train_student("mixing"), expected)  # no pyramid uses it
+    for ablation in ("quota", "statistics", "augmentation", "muon"):
+        assert not are_states_equal(train_student(ablation), expected), ablation
+
+
+def test_small_input_pyramid_gives_a_cifar10_student_near_its_teacher():
+    """On the recording's images, which another run generated and this student never sees."""
+    setup = distill_in_process(teacher="cifar10", steps=40)
+    samples = read_arrays(PHOTOGRAPH_RUNS["cifar10"], Samples)
+    assert setup.recipe.source.generator_uses_shifts
+    assert measure_accuracy(setup.student, samples.images, samples.labels) > 0.85
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,14 @@ import torch
 from dafl_core.config.recipes import ABLATION_OVERRIDES, RECIPES
 from dafl_core.evaluation.metrics import compute_effective_classes
 from dafl_core.models.inference import create_torch_predictor
+from dafl_core.synthesis.image_pool import ImageOrigin
 from dafl_core.synthesis.optimization import RestartSchedule
 from dafl_core.synthesis.sources.dcgan import create_dcgan_generator
+from tests.helpers import training
 from tests.helpers.training import (
     are_states_equal,
     build_trainer,
-    run_trainer,
+    distill_in_process,
     save_random_rgb_teacher,
 )
 
@@ -31,9 +33,7 @@ def update_source(update_count, **options):
 def test_beta_balances_the_class_histogram_of_fast():
     def count_effective_classes(beta):
         source, _ = update_source(30, beta=beta)
-        logits = create_torch_predictor(source.teacher)(
-            source.replay_buffer.sample_for_display(2000).images
-        )
+        logits = create_torch_predictor(source.teacher)(source.pool.sample_for_display(2000).images)
         return compute_effective_classes(np.bincount(logits.argmax(axis=1)))
 
     assert count_effective_classes(5) > max(9, count_effective_classes(0) + 0.3)
@@ -46,17 +46,18 @@ def test_alpha_lowers_the_activation_loss():
 
 @pytest.mark.parametrize("recipe", ["fast", "dafl"])
 def test_replaced_loss_weights_equal_configured_ones(recipe, rgb_options):
-    expected = run_trainer(**rgb_options, recipe=recipe, onehot=0.5, alpha=1, beta=2, steps=6)
+    expected = build_trainer(**rgb_options, recipe=recipe, onehot=0.5, alpha=1, beta=2, steps=6)
+    training.train_student(expected)
     actual = build_trainer(**rgb_options, recipe=recipe, steps=6)
-    actual.set_generator_loss_weights({"onehot": 0.5, "activation": 1, "entropy": 2})
-    list(actual.train())
+    actual.source.loss_weights = {"onehot": 0.5, "activation": 1, "entropy": 2}
+    training.train_student(actual)
     assert are_states_equal(actual.student.state_dict(), expected.student.state_dict())
 
 
 def test_class_quota_follows_beta_between_restarts():
     trainer = build_trainer(beta=0)
     for beta in (0, 2.5, 5, 0):
-        trainer.set_generator_loss_weights({"onehot": 0, "activation": 0, "entropy": beta})
+        trainer.source.loss_weights = {"onehot": 0, "activation": 0, "entropy": beta}
         terms = trainer.source.update_generator()
         assert ("quota" in terms) == (beta > 0)
         expected_loss = beta * terms["entropy"] + beta / 5 * terms.get("quota", 0)
@@ -71,7 +72,7 @@ def test_restart_schedule_uses_each_returned_interval():
     assert update_counts == [1, 2, 1, 2, 3, 1]
 
 
-@pytest.mark.parametrize("ablation", ABLATION_OVERRIDES)
+@pytest.mark.parametrize("ablation", [name for name in ABLATION_OVERRIDES if name != "refit"])
 def test_each_ablation_changes_the_student_for_equal_random_numbers(ablation, rgb_options):
     def train_student(**options):
         trainer = build_trainer(**rgb_options, steps=7, **options)
@@ -98,11 +99,11 @@ def test_ablations_remove_their_component(rgb_options):
     torch.testing.assert_close(
         full["generator"], without_statistics["generator"] + 100 * full["statistics"]
     )
-    assert torch.equal(sample_first_batch("refit"), sample_first_batch())
+    assert training.build_setup(**rgb_options, without=("refit",)).constraint is None
     # Replayed images that are not augmented are exact multiples of 1/255.
     levels = 255 * sample_first_batch("mixing", "augmentation")
     torch.testing.assert_close(levels, levels.round())
-    mixture = build_trainer(**rgb_options, without=("probe",)).source.prior_mixture
+    mixture = build_trainer(**rgb_options, without=("probe",)).source.context.get_priors()
     assert len(set(mixture.mixture_weights)) == 1
 
 
@@ -111,8 +112,10 @@ def test_paper_reuses_the_generator_batch_by_default(paper_images, is_reused, mo
     recipe = RECIPES["paper"]
     small_recipe = replace(recipe, trainer=replace(recipe.trainer, batch_size=8))
     monkeypatch.setitem(RECIPES, "paper", small_recipe)
-    source = run_trainer(recipe="paper", paper_images=paper_images, steps=1).source
-    assert torch.equal(source.sample_batch(8).images, source.sample_batch(8).images) == is_reused
+    source = distill_in_process(recipe="paper", paper_images=paper_images, steps=1).source
+    assert (
+        torch.equal(source.generate_batch(8).images, source.generate_batch(8).images) == is_reused
+    )
 
 
 def test_dcgan_generator_has_the_authors_parameter_count():
@@ -127,5 +130,5 @@ def test_dataset_that_fills_the_memory_limit_keeps_every_image(monkeypatch):
     images = torch.arange(50, dtype=torch.uint8).view(-1, 1, 1, 1).repeat(1, 1, 32, 32)
     monkeypatch.setattr("dafl_core.models.device.MAX_RESIDENT_IMAGE_BYTES", images.numel())
     source = build_trainer(recipe="real", data="unused", images=images.numpy()).source
-    assert len(source.replay_buffer) == 50
-    assert torch.equal((255 * source.replay_buffer.get_images(torch.arange(50))).round(), images)
+    assert source.pool.training.count_images(ImageOrigin.REAL) == 50
+    assert torch.equal((255 * source.pool.training.select_images(50)).round(), images)

@@ -2,10 +2,12 @@ import pytest
 import torch
 from torch import nn
 
+from dafl_core.config.recipes import TrainerConfig
 from dafl_core.errors import DaflError
 from dafl_core.models.architectures import create_model
+from dafl_core.models.blocks import find_shared_blocks
 from dafl_core.models.classifier import Classifier
-from dafl_core.training.feature_distillation import FeatureDistillationLoss, find_shared_blocks
+from dafl_core.training.feature_distillation import FeatureDistillationLoss
 from tests.helpers.training import build_trainer
 
 
@@ -32,7 +34,7 @@ def test_projection_recovers_linearly_dependent_teacher_channels():
     features = torch.randn(64, 2, 4, 4)
 
     def compute_loss(teacher_features):
-        loss = FeatureDistillationLoss(teacher, student, "features")
+        loss = FeatureDistillationLoss(teacher, student, TrainerConfig(match="features"))
         return loss(*(dict.fromkeys(loss.hook_points, x) for x in (features, teacher_features)))
 
     assert compute_loss(torch.einsum("oi,nihw->nohw", torch.randn(8, 2), features)) < 1e-4

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.helpers.training import build_trainer
+from tests.helpers.training import build_trainer, train_student
 
 
 def test_student_loss_depends_on_an_offset_that_softmax_ignores():
@@ -31,5 +31,5 @@ def test_labels_recipe_learns_several_labels_for_one_image():
         recipe="labels", data="mnist-sample", images=images, labels=labels, steps=15
     )
     trainer.teacher.is_multi_label = True
-    list(trainer.train())
+    train_student(trainer)
     assert (trainer.student(torch.zeros(1, 1, 32, 32)) > 0).tolist() == labels.tolist()

@@ -1,11 +1,10 @@
-import copy
-
 import pytest
 import torch
 
+from dafl_core.config.recipes import OptimizerConfig
 from dafl_core.training.eigenbasis_adam import EigenbasisAdam
 from dafl_core.training.muon import Muon, orthogonalize_matrices
-from dafl_core.training.optimizer import LearningRateSchedule, create_large_model_optimizers
+from dafl_core.training.optimizer import LearningRateSchedule
 from tests.helpers.training import build_trainer
 
 
@@ -51,7 +50,8 @@ def test_muon_matches_torch_on_the_flattened_weight(shape):
 )
 def test_learning_rate_schedule(decay, is_finetuning, step, fraction, expected_factor):
     optimizer = Muon([torch.zeros(2, 2)], lr=3.0)
-    schedule = LearningRateSchedule([optimizer], decay=decay, is_finetuning=is_finetuning)
+    config = OptimizerConfig(learning_rate_decay=decay, is_finetuning=is_finetuning)
+    schedule = LearningRateSchedule([optimizer], config)
     schedule.set_learning_rates(1, 0.9)
     schedule.set_learning_rates(step, fraction)
     assert optimizer.param_groups[0]["lr"] == pytest.approx(3 * expected_factor)
@@ -63,6 +63,7 @@ def test_learning_rate_schedule(decay, is_finetuning, step, fraction, expected_f
 )
 def test_muon_takes_hidden_weights_and_adam_the_rest(without, expected_names):
     trainer = build_trainer(without=without)
+    trainer.train_step()
     names = {weight: name for name, weight in trainer.student.network.named_parameters()}
     assignments = [
         (names[weight], type(optimizer))
@@ -90,18 +91,3 @@ def test_eigenbasis_adam_is_adam_in_the_rotated_coordinates(seed):
     rms = initial.square().mean(dim=(1, 2, 3), keepdim=True).sqrt()
     expected = initial + (rms + 0.1 * rms.mean()) * torch.einsum("ojhw,ij->oihw", change, basis)
     torch.testing.assert_close(weight, expected)
-
-
-def test_inherited_steps_on_small_images_are_proportional_to_the_weights():
-    trainer = build_trainer(teacher="cifar10", steps=1)
-    images, changes = torch.rand(32, 3, 32, 32), []
-    for scale in (1, 0.01):
-        student = copy.deepcopy(trainer.student)
-        weight = student.network.get_parameter("layer2.1.conv2.weight")
-        initial = weight.detach().mul_(scale).clone()
-        weight.grad = torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
-        _, muon = create_large_model_optimizers(trainer.teacher, student, images)
-        muon.step()
-        changes.append((weight.detach() - initial).norm() / initial.norm())
-    assert 1e-3 < changes[0] < 1e-2
-    torch.testing.assert_close(*changes, rtol=1e-3, atol=0)

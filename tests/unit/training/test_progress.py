@@ -1,53 +1,69 @@
-"""The recipe that a trainer resolves, and the progress that it reports."""
-
-import itertools
+"""The progress that each stage reports, and a stop in each."""
 
 import numpy as np
 import pytest
 
-from dafl_core.config.run_config import RunConfig
-from dafl_core.models.teacher_loading import load_teacher
+from dafl_core.models.profiling import count_flops
+from dafl_core.pipeline.stages import distill_student
+from dafl_core.storage.schema import Stage
 from dafl_core.training.budget import TrainingBudget
-from dafl_core.training.trainer_factory import create_trainer
-from tests.helpers import photographs, user_models
-from tests.helpers.training import build_trainer
+from dafl_core.training.monitor import StageMonitor
+from tests.helpers import photographs
+from tests.helpers.training import build_setup
 
 
-def test_student_from_scratch_has_one_recipe_however_it_began(tmp_path):
-    student = f"{user_models.__file__}:create_four_class_cnn"
-    options = photographs.save_photograph_teacher(tmp_path) | {"student": student, "steps": 1}
-    expected = build_trainer(**options, init="scratch")
-    assert expected.config.temperature == 12
-    teacher, metadata = load_teacher(config := RunConfig(**options))
-    resumed = create_trainer(
-        teacher, metadata, config, resumed_student=expected.student, is_resumed_from_scratch=True
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    return photographs.save_photograph_teacher(tmp_path_factory.mktemp("teacher"))
+
+
+def collect_reports(setup, reports, **hooks):
+    """Returns the student."""
+    monitor = StageMonitor(
+        setup.budget,
+        setup.recipe,
+        on_progress=reports.append,
+        should_report=lambda _: True,
+        **hooks,
     )
-    for trainer in (build_trainer(**options), resumed):
-        assert trainer.describe_recipe() == expected.describe_recipe()
-        assert trainer.source.context.is_from_scratch
-        assert list(map(type, trainer.optimizers)) == list(map(type, expected.optimizers))
+    return distill_student(setup, monitor)
 
 
-def test_time_left_of_a_step_budget_covers_the_warmup_and_the_steps(tmp_path, monkeypatch):
-    options = photographs.save_photograph_teacher(tmp_path)
-    trainer = build_trainer(**options, steps=20, without=("refit",))
+def test_time_left_of_a_step_budget_covers_the_warmup_and_the_steps(options, monkeypatch):
+    setup, clock, reports = build_setup(**options, steps=20, without=("refit",)), [0], []
     # A simulated clock: a generator update in the warmup takes 3 s, and a step 1 s.
-    update_counter, update_generator = itertools.count(1), trainer.source.update_generator
-    warmup_seconds = 0
+    update_generator = setup.source.update_generator
 
     def update_and_count():
-        nonlocal warmup_seconds
-        if not trainer.optimizers and warmup_seconds < 24:
-            warmup_seconds = 3 * next(update_counter)
+        clock[0] += 3 * (clock[0] < 24)
         return update_generator()
 
-    monkeypatch.setattr(trainer.source, "update_generator", update_and_count)
-    monkeypatch.setattr(
-        TrainingBudget, "seconds", property(lambda _: warmup_seconds + trainer.step)
-    )
-    trainer._step_seconds = 1
-    reports = list(trainer.train(should_report=lambda _: True))
+    def count_step(_module, _inputs, output):
+        clock[0] += output.requires_grad
+
+    monkeypatch.setattr(setup.source, "update_generator", update_and_count)
+    setup.student.register_forward_hook(count_step)
+    monkeypatch.setattr(TrainingBudget, "seconds", property(lambda _: clock[0]))
+    collect_reports(setup, reports, step_seconds=1)
     fractions = [report.fraction for report in reports]
     assert fractions[0] > 0 and (np.diff(fractions) >= 0).all() and fractions[-1] == 1
     for report in reports:
         assert report.seconds + report.remaining_seconds == pytest.approx(44, abs=2)
+
+
+def test_each_stage_reports_in_order(options):
+    collect_reports(build_setup(**options, steps=20), reports := [])
+    keys = [(list(Stage).index(report.stage), report.stage_fraction) for report in reports]
+    assert keys == sorted(keys) and {report.stage for report in reports} == set(Stage) - {"export"}
+    assert len({fraction for index, fraction in keys if index == 1}) > 2
+
+
+@pytest.mark.parametrize("stage", ["synthesis", "sensitivity", "search", "training"])
+def test_stop_in_any_stage_keeps_a_half_student(stage, options):
+    setup, reports = build_setup(**options, steps=60), []
+    student = collect_reports(
+        setup, reports, should_stop=lambda: any(report.stage == stage for report in reports)
+    )
+    assert reports[-1].step == 1 and sum(report.stage == stage for report in reports) <= 4
+    assert student is not setup.student
+    assert count_flops(student) <= 0.6 * count_flops(setup.teacher)

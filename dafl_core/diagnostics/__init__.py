@@ -1,1 +1,0 @@
-"""Checks of a teacher that need no labels."""

@@ -1,0 +1,1 @@
+"""Estimates a student's agreement with its teacher from generated images."""

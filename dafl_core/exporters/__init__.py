@@ -1,1 +1,0 @@
-"""Serialization of classifiers to formats that run without their source code."""

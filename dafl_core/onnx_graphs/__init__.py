@@ -1,0 +1,1 @@
+"""Imports, exports, edits and times ONNX graphs. Only the importer and exporter need torch."""

@@ -1,0 +1,1 @@
+"""Predicts the cost and the error of candidate students, and selects among them."""

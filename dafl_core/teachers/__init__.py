@@ -1,0 +1,1 @@
+"""Loads a user's teacher from any supported source, and checks its stated input."""
