@@ -11,12 +11,18 @@ from dafl_core.cli.console import escape_control_characters, format_profile
 from dafl_core.jobs.run_job import RunCallback
 from dafl_core.jobs.sweep_job import SweepCallback
 from dafl_core.storage.run import Run
-from dafl_core.storage.schema import Progress, RunProfile, State
+from dafl_core.storage.schema import Progress, RunProfile, Stage, State
 from dafl_core.storage.sweep import Sweep
 
 _BAR_FORMAT = "{percentage:3.0f}% |{bar}| {desc}"
 # A log gets a line for each phase, for each tenth of the work, and at least once a minute.
 _LINES_PER_JOB, _MAX_LINE_INTERVAL_SECONDS = 10, 60
+_STAGE_NAMES = {
+    Stage.SYNTHESIS: "generating images",
+    Stage.SENSITIVITY: "measuring the teacher's sensitivity",
+    Stage.SEARCH: "choosing the student",
+    Stage.TRAINING: "the student is ready",  # before its first step
+}
 
 
 class ProgressDisplay:
@@ -51,10 +57,9 @@ class RunProgress(ProgressDisplay, RunCallback):
         self._is_searched = profile.is_student_pending
 
     def on_progress(self, progress: Progress) -> None:
-        phase = "choosing the student" if progress.is_selecting else "generating images"
-        if not progress.step and not progress.losses and not progress.is_selecting:
-            phase = "the student is ready"
-        text = phase
+        text = phase = _STAGE_NAMES[progress.stage]
+        if progress.is_selecting:
+            text += f" ({progress.stage_fraction:.0%})"
         if progress.step:
             phase, loss = "training", progress.losses["distillation"]
             text = f"step {progress.step:,}, distillation loss {loss:.3f}"

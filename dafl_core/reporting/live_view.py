@@ -12,7 +12,7 @@ from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.svg_charts import Line, XAxis
 from dafl_core.storage.arrays import NewestSnapshot, Snapshot, read_arrays, read_optional_arrays
 from dafl_core.storage.run import Run
-from dafl_core.storage.schema import Event, Progress, State, WeightChange
+from dafl_core.storage.schema import Event, Progress, Stage, State, WeightChange
 
 _SAMPLE_ROW_COUNT = 2
 _STUDENT_LOSS_NAMES = ("distillation", "features", "fsp")
@@ -97,18 +97,18 @@ def _format_phase(run: Run, translate: Translator) -> str:
     progress = status.progress
     if progress.is_paused:
         return translate("live.paused")
-    if progress.fraction >= 1 or status.final_metrics:
+    if progress.stage == Stage.EXPORT or status.final_metrics:
         return translate("live.saving")
     phase = "training"
     if progress.is_selecting:
-        phase = "selecting"
+        phase = progress.stage
     elif not progress.seconds:
         phase = "preparing"
     elif run.config.keeps_teacher:
         phase = "calibrating"
     elif not progress.step:
         phase = "learning_images"
-    text = translate(f"live.{phase}")
+    text = translate(f"live.{phase}", fraction=progress.stage_fraction)
     if not progress.remaining_seconds:
         return text
     # A search may choose a student that needs no training.
