@@ -22,12 +22,12 @@ benchmark: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks.dashboard
 
 recordings: $(VENV)/.installed
-	$(BIN)/python scripts/record.py runs
-	DAFL_HOME=$$(mktemp -d) $(BIN)/python scripts/record.py cifar10
-	DAFL_HOME=$$(mktemp -d) $(BIN)/python scripts/record.py cifar100
-	$(BIN)/python scripts/record.py grid
-	$(BIN)/python scripts/record.py previews
-	$(BIN)/python scripts/record.py experiments
+	$(BIN)/python -m scripts.record runs
+	DAFL_HOME=$$(mktemp -d) $(BIN)/python -m scripts.record cifar10
+	DAFL_HOME=$$(mktemp -d) $(BIN)/python -m scripts.record cifar100
+	$(BIN)/python -m scripts.record grid
+	$(BIN)/python -m scripts.record previews
+	$(BIN)/python -m scripts.record experiments
 
 index: $(VENV)/.installed-dev
 	$(BIN)/python scripts/index_architectures.py

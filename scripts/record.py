@@ -1,10 +1,10 @@
 """Makes the recorded results that the dashboard ships with.
 
-python scripts/record.py runs          # the Overview's run and its noise baseline
-python scripts/record.py cifar10       # or cifar100: that teacher's run; up to half an hour
-python scripts/record.py grid          # the α × β heat map; about a quarter of an hour
-python scripts/record.py previews      # the Distil page's previews of the generator
-python scripts/record.py experiments   # the tables and ablations; about an hour and a quarter
+python -m scripts.record runs          # the Overview's run and its noise baseline
+python -m scripts.record cifar10       # or cifar100: that teacher's run; up to half an hour
+python -m scripts.record grid          # the α × β heat map; about a quarter of an hour
+python -m scripts.record previews      # the Distil page's previews of the generator
+python -m scripts.record experiments   # the tables and ablations; about an hour and a quarter
 
 It reads MNIST, FashionMNIST, USPS and CIFAR from paths of those names in the working directory, or
 downloads them. Sweeps are kept in the store, so an interrupted recording resumes.
@@ -31,7 +31,6 @@ from dafl_core.config.sweep_config import SweepConfig
 from dafl_core.data.downloads import get_missing_test_set
 from dafl_core.jobs.sweep_job import execute_sweep
 from dafl_core.pipeline.calibration_images import synthesize_calibration_images
-from dafl_core.pipeline.previews import compute_preview_grid
 from dafl_core.storage.arrays import (
     ImageSplits,
     LayerComparison,
@@ -55,6 +54,7 @@ from dafl_core.storage.sweep_results import (
     write_recorded_results,
 )
 from dafl_core.teachers.loading import load_teacher
+from scripts.preview_grid import compute_preview_grid
 
 ALPHAS, BETAS, ONEHOTS, SEEDS = (0, 0.1, 1, 10), (0, 1, 5, 20), (0, 1), (0, 1, 2)
 GRID_STEPS = 600

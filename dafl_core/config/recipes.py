@@ -34,7 +34,6 @@ class TrainerConfig:
     # A randomly initialized student learns more from softer targets.
     scratch_temperature_factor: float = 1.0
     match: str = "logits"
-    matches_layer_inputs: bool = False  # under `blocks`, if the networks share no block
     # A student can reproduce blocks of equal shape closely, but not a layer wider than its own.
     block_loss_weight: float = 500.0
     projected_loss_weight: float = 20.0

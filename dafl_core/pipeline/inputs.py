@@ -47,7 +47,7 @@ class RunInputs:
     training_images: np.ndarray | None
     training_labels: np.ndarray | None
     resumed_student: Classifier | None
-    warnings: list[Message]  # doubts about the teacher's input and the datasets
+    warnings: list[Message]  # about the teacher's input and the datasets
 
 
 def get_module_settings(module: nn.Module) -> dict[str, Any]:

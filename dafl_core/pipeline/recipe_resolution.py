@@ -50,7 +50,6 @@ def resolve_recipe(config: RunConfig, teacher: TeacherProfile, student: StudentP
         "calibrates_on_priors": not (is_large or is_searched),
         "uses_forward_selection": not is_large,
         "refits_layers": not is_large,  # a large student trains to a worse result after it
-        "matches_layer_inputs": is_large,
         "forcing_fraction": 0.5 if student.init == "scratch" else 0.0,
         "updates_batch_norm": student.is_from_scratch,
         "is_finetuning": is_finetuning,

@@ -284,11 +284,8 @@ class RunRecorder:
 
     def _schedule_after(self, start_time: float) -> float:
         """The training time at which the work since `start_time` may be repeated."""
-        return (
-            self.progress.seconds
-            + (time.perf_counter() - start_time)
-            / self.prepared.setup.recipe.trainer.max_snapshot_overhead
-        )
+        max_overhead = self.prepared.setup.recipe.trainer.max_snapshot_overhead
+        return self.progress.seconds + (time.perf_counter() - start_time) / max_overhead
 
     def _write_newest_snapshot(self) -> None:
         if not self._source.config.uses_generator:
@@ -321,10 +318,7 @@ class RunRecorder:
 
     def _save_student(self) -> None:
         arch, construction = describe_student(
-            self._inputs.teacher,
-            self._inputs.metadata,
-            self.run.config.student,
-            self.student,
+            self._inputs.teacher, self._inputs.metadata, self.run.config.student, self.student
         )
         metadata = copy.replace(self._inputs.metadata, arch=arch)
         content = serialize_weights(self.student.network, metadata, construction)

@@ -1,9 +1,8 @@
-"""The five stages of a run, in order."""
+"""The five stages of a run: synthesis, sensitivity, search, training and export."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 
 from dafl_core.errors import NonFiniteLossError
 from dafl_core.models.classifier import Classifier
@@ -13,7 +12,7 @@ from dafl_core.pipeline.run_setup import RunSetup
 from dafl_core.search.constraints import Constraint, select_candidate
 from dafl_core.search.frontier import search_frontier
 from dafl_core.search.search_space import create_latency_space, create_size_space
-from dafl_core.search.sensitivity import LOOP_COUNT, measure_sensitivity
+from dafl_core.search.sensitivity import LOOP_COUNT, Sensitivity, measure_sensitivity
 from dafl_core.search.timing import MAX_STEP_COUNT, PrecisionProfile
 from dafl_core.storage.schema import CandidateSpec, Frontier, Stage
 from dafl_core.synthesis.image_pool import ImagePool, get_stored_count
@@ -37,43 +36,41 @@ def distill_student(
     on_selected: Callable[[Classifier, Frontier], None] = lambda *_: None,
 ) -> Classifier:
     """The stages that the budget covers. They need no run directory."""
+    student, frontier = setup.student, Frontier()
     with setup.budget.run_timer():
         pool = synthesize_images(setup.source, setup.recipe.search, monitor)
-        student, frontier = setup.student, Frontier()
         if setup.constraint:
             with suppress(StageAborted):  # a stopped search for latency keeps the teacher
-                student, frontier = _search_student(setup, setup.constraint, pool, monitor)
+                sensitivity = _measure_sensitivity(setup, pool, monitor)
+                frontier = _search_frontier(setup, setup.constraint, sensitivity, monitor)
+            if frontier.selected:
+                student = sensitivity.create_student(frontier.selected)
             with setup.budget.pause_timer():
                 on_selected(student, frontier)
         DistillationTrainer(student, setup.source, setup.recipe, setup.budget).train(monitor)
     return student
 
 
-def _search_student(
-    setup: RunSetup, constraint: Constraint, pool: ImagePool, monitor: StageMonitor
-) -> tuple[Classifier, Frontier]:
-    config, timer = setup.recipe.search, setup.timer
-
-    monitor.start_stage(Stage.SENSITIVITY, 1 + LOOP_COUNT, aborts=timer is not None)
+def _measure_sensitivity(setup: RunSetup, pool: ImagePool, monitor: StageMonitor) -> Sensitivity:
+    monitor.start_stage(Stage.SENSITIVITY, 1 + LOOP_COUNT, aborts=setup.timer is not None)
     monitor.advance()
     space = create_size_space(setup.plan) if setup.plan else create_latency_space(setup.teacher)
-    sensitivity = measure_sensitivity(setup.teacher, pool, space, config, monitor.track)
+    return measure_sensitivity(setup.teacher, pool, space, setup.recipe.search, monitor.track)
 
-    monitor.start_stage(Stage.SEARCH, 1 + MAX_STEP_COUNT, aborts=timer is not None)
+
+def _search_frontier(
+    setup: RunSetup, constraint: Constraint, sensitivity: Sensitivity, monitor: StageMonitor
+) -> Frontier:
+    monitor.start_stage(Stage.SEARCH, 1 + MAX_STEP_COUNT, aborts=setup.timer is not None)
     monitor.advance()
-    precisions = {setup.precision: PrecisionProfile()}
-    if timer:
+    pool, precisions = setup.source.pool, {setup.precision: PrecisionProfile()}
+    if timer := setup.timer and replace(setup.timer, on_step=monitor.advance):
         setup.source.fill_held_out_split(get_stored_count(setup.teacher.input_shape))
-        timer = replace(timer, on_step=monitor.advance)
         precisions = timer.profile_precisions(pool)
-    points = search_frontier(sensitivity, precisions, config)
-
-    create_student = cache(sensitivity.create_student)
 
     def measure_ratio(spec: CandidateSpec) -> float:
         assert timer is not None
-        return timer.measure_latency_ratio(create_student(spec), spec.precision, pool)
+        return timer.measure_latency_ratio(sensitivity.create_student(spec), spec.precision, pool)
 
-    frontier = select_candidate(points, constraint, measure_ratio)
-    assert frontier.selected is not None
-    return create_student(frontier.selected), frontier
+    points = search_frontier(sensitivity, precisions, setup.recipe.search)
+    return select_candidate(points, constraint, measure_ratio)

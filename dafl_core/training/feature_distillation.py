@@ -29,8 +29,6 @@ class FeatureDistillationLoss:
         if match == "fsp":  # it pools feature maps, and a transformer's blocks output tokens
             shapes = trace_shapes(student, self.hook_points)
             self.hook_points = [point for point in self.hook_points if len(shapes[point]) == 4]
-        if match == "blocks" and not self.hook_points and config.matches_layer_inputs:
-            self.hook_points = find_shared_hidden_inputs(teacher, student, equal_widths=True)
         self.weight = config.block_loss_weight if self.hook_points else config.projected_loss_weight
         self.is_stateless = bool(self.hook_points) or match not in ("features", "fsp")
         if match in ("features", "fsp"):
@@ -83,9 +81,7 @@ class FeatureDistillationLoss:
         return (inputs @ projection).movedim(-1, 1)
 
 
-def find_shared_hidden_inputs(
-    teacher: Classifier, student: Classifier, *, equal_widths: bool = False
-) -> list[HookPoint]:
+def find_shared_hidden_inputs(teacher: Classifier, student: Classifier) -> list[HookPoint]:
     """Inputs of hidden layers with the same name in both models, which differ at most in width."""
     student_shapes, teacher_shapes = (
         trace_shapes(model, (HookPoint(name, is_input=True) for name in list_layer_names(model)))
@@ -95,9 +91,6 @@ def find_shared_hidden_inputs(
         point
         for point, shape in list(teacher_shapes.items())[1:]
         if point in student_shapes
-        and (
-            student_shapes[point] == shape
-            if equal_widths
-            else len(shape) in (2, 4) and student_shapes[point][2:] == shape[2:]
-        )
+        and len(shape) in (2, 4)
+        and student_shapes[point][2:] == shape[2:]
     ]
