@@ -1,25 +1,24 @@
 """Starts worker processes, which outlive the dashboard page that requested them."""
 
 import os
+import pickle
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from dafl_core import jobs
 from dafl_core.config.run_config import RunConfig
 from dafl_core.config.sweep_config import SweepConfig
 from dafl_core.errors import DaflError
-from dafl_core.jobs import protocol, worker
+from dafl_core.jobs import worker
+from dafl_core.jobs.run_job import RunRequest, execute_run, profile_run
+from dafl_core.jobs.sweep_job import execute_sweep
 from dafl_core.storage.job_directory import JobDirectory
 from dafl_core.storage.run import Run
-from dafl_core.storage.schema import (
-    Deployment,
-    Evaluation,
-    LatencySetting,
-    RunProfile,
-    decode_json,
-    encode_json,
-)
+from dafl_core.storage.schema import Deployment, Evaluation, LatencySetting, RunProfile
 from dafl_core.storage.store import RunStore
 from dafl_core.storage.sweep import Sweep
 
@@ -37,13 +36,8 @@ def preload_worker() -> None:
 def launch_run(store: RunStore, config: RunConfig, parent: Run | None = None) -> Run:
     """Returns the run at once, in state QUEUED."""
     run = store.create_run(config, parent=parent)
-    request = protocol.ExecuteRunRequest(
-        store_directory=str(store.root_directory),
-        config=config.with_absolute_paths().to_mapping(),
-        run_directory=str(run.directory),
-        parent_directory=str(parent.directory) if parent else None,
-    )
-    _start_job(run, request)
+    request = RunRequest(config=config.with_absolute_paths(), queued_run=run, parent=parent)
+    _start_job(run, partial(execute_run, store, request))
     return run
 
 
@@ -55,70 +49,50 @@ def launch_sweep(store: RunStore, config: SweepConfig) -> Sweep:
     elif sweep.status.state.is_active:
         return sweep
     sweep.mark_queued()
-    request = protocol.ExecuteSweepRequest(
-        store_directory=str(store.root_directory),
-        config=config.to_mapping(),
-        sweep_directory=str(sweep.directory),
-    )
-    _start_job(sweep, request)
+    _start_job(sweep, partial(execute_sweep, store, config, output_directory=sweep.directory))
     return sweep
 
 
 def profile_in_worker(store: RunStore, config: RunConfig) -> RunProfile:
-    request = protocol.EstimateRequest(
-        store_directory=str(store.root_directory), config=config.with_absolute_paths().to_mapping()
-    )
-    return _run_worker_request(request, RunProfile)
+    config = config.with_absolute_paths()
+    return _call_in_worker(partial(profile_run, store, config, measures_latency=False))
 
 
 def evaluate_in_worker(
     store: RunStore, run: Run, data: str, classes: str | None = None
 ) -> Evaluation:
-    request = protocol.EvaluateRequest(
-        store_directory=str(store.root_directory),
-        run_directory=str(run.directory),
-        data=data,
-        classes=classes,
-    )
-    return _run_worker_request(request, Evaluation)
+    return _call_in_worker(partial(jobs.evaluation_job.evaluate_run, store, run, data, classes))
 
 
 def deploy_in_worker(
     store: RunStore, run: Run, data: str | None, setting: LatencySetting
 ) -> Deployment:
-    request = protocol.DeployRequest(
-        store_directory=str(store.root_directory),
-        run_directory=str(run.directory),
-        data=data,
-        setting=setting,
-    )
-    return _run_worker_request(request, Deployment)
+    task = partial(jobs.deployment_job.measure_deployment, store, run, data, setting)
+    return _call_in_worker(task)
 
 
-def _start_job(job: JobDirectory, request: protocol.WorkerRequest) -> None:
+def _start_job(job: JobDirectory, task: Callable[[], object]) -> None:
     process = _acquire_worker()
     job.register_worker(process.pid)
     assert process.stdin is not None
-    process.stdin.write(encode_json(request).encode() + b"\n")
+    pickle.dump(partial(worker.execute_with_log, task, job.log_path), process.stdin)
     process.stdin.flush()
     # Closes the pipes and reaps the process.
     threading.Thread(target=process.communicate, daemon=True).start()
 
 
-def _run_worker_request[Result](
-    request: protocol.WorkerRequest, result_type: type[Result]
-) -> Result:
+def _call_in_worker[Result](task: Callable[[], Result]) -> Result:
     process = _acquire_worker()
-    output, _ = process.communicate(encode_json(request).encode() + b"\n")
+    output, _ = process.communicate(pickle.dumps(task))
     if process.returncode:
         raise DaflError(
             t"The worker process exited with status {process.returncode}. "
             t"Its output is in the dashboard's terminal."
         )
-    response = decode_json(output, protocol.WorkerResponse)
-    if response.error_message is not None:
-        raise DaflError(response.error_message)
-    return decode_json(response.result_json, result_type)
+    response: Result | DaflError = pickle.loads(output)
+    if isinstance(response, DaflError):
+        raise response
+    return response
 
 
 def _acquire_worker() -> subprocess.Popen[bytes]:
