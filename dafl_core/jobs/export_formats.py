@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 from safetensors import safe_open
 
@@ -22,12 +23,13 @@ from dafl_core.onnx_graphs.contract import (
 from dafl_core.onnx_graphs.original_file import list_checked_outputs
 from dafl_core.pipeline.candidate_files import CandidateFileBuilder
 from dafl_core.pipeline.model_files import get_model_bytes
-from dafl_core.storage.arrays import encode_exported_samples
+from dafl_core.storage.arrays import Samples, encode_npz, read_optional_arrays
 from dafl_core.storage.file_warnings import describe_missing_outputs
 from dafl_core.storage.run import ModelFile, Run
 from dafl_core.storage.schema import PT2_METADATA_FILE, SAFETENSORS_METADATA_KEY
 
 _WEIGHT_FILES = {"student": ModelFile.STUDENT_WEIGHTS, "teacher": ModelFile.TEACHER_WEIGHTS}
+_MIN_EXPORTED_SAMPLE_COUNT = 2000
 _PT2_SNIPPET = """\
 import json, torch
 
@@ -131,7 +133,21 @@ def create_weights_file(run: Run, options: ExportOptions) -> FileContent:
 
 
 def create_samples_file(run: Run, _options: ExportOptions) -> FileContent:
-    return FileContent(encode_exported_samples(run, resize_images))
+    """Too few images are each repeated equally often."""
+    if run.config.requested_recipe.source.requires_images:
+        raise DaflError(
+            t"--samples: --recipe {run.config.recipe} trains on the real images of --data, which "
+            t"are never exported."
+        )
+    samples = read_optional_arrays(run, Samples)
+    if samples is None:
+        raise DaflError(t"Run {run.id} did not complete, so it has no samples. Continue it.")
+    repeat_count = -(-_MIN_EXPORTED_SAMPLE_COUNT // len(samples.labels))
+    images = resize_images(samples.images, *run.metadata.input_shape[1:])
+    images = np.tile(images.transpose(0, 2, 3, 1), (repeat_count, 1, 1, 1))
+    images = images[..., 0] if images.shape[3] == 1 else images
+    labels = np.tile(samples.labels, repeat_count)
+    return FileContent(encode_npz({"images": images, "labels": labels}))
 
 
 def format_pt2_snippet(run: Run, path: str, interface_name: str = "pixels") -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from dafl_core import pipeline
 from dafl_core.config.run_config import RunConfig
@@ -27,6 +27,8 @@ _INITIAL_OVERHEAD_SECONDS = 2.0
 # A queued run polls the store's lock every 0.05 s, so it acquires the lock between two trials.
 _TRIAL_INTERVAL_SECONDS = 0.1
 
+type TrialExecutor = LocalExecutor | ray_executor.RayExecutor
+
 
 class SweepCallback:
     """Receives a sweep's lifecycle events. The default methods do nothing."""
@@ -36,18 +38,6 @@ class SweepCallback:
     def on_progress(self, progress: Progress) -> None: ...
 
     def on_trial_end(self, run: Run) -> None: ...
-
-
-class TrialExecutor(Protocol):
-    def execute_trials(
-        self,
-        sweep: Sweep,
-        configs: dict[int, RunConfig],
-        should_stop: Callable[[], bool],
-        on_progress: Callable[[], None],
-    ) -> Iterator[Run]:
-        """Yields each trial's run when it ends. `configs` is keyed by trial index."""
-        ...
 
 
 class LocalExecutor(RunCallback):
@@ -61,6 +51,7 @@ class LocalExecutor(RunCallback):
         should_stop: Callable[[], bool],
         on_progress: Callable[[], None],
     ) -> Iterator[Run]:
+        """Yields each trial's run when it ends. `configs` is keyed by trial index."""
         self._on_progress = on_progress
         previous_run: Run | None = None
         for index, config in configs.items():

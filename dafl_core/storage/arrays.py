@@ -6,18 +6,14 @@ Images are [..., C, H, W], and at most 64 pixels wide (examples: 128) except in 
 """
 
 import io
-from collections.abc import Callable
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from dafl_core.config.bundled import BUNDLED_TEACHERS
 from dafl_core.config.metadata import ImageDomain
-from dafl_core.errors import DaflError
 from dafl_core.storage.job_directory import JobDirectory
 from dafl_core.storage.run import Run
-
-_MIN_EXPORTED_SAMPLE_COUNT = 2000
 
 
 class ArrayRecord(Struct, frozen=True, eq=False):
@@ -126,7 +122,7 @@ def read_arrays[Record: ArrayRecord](
 ) -> Record:
     """`index` selects a Snapshot or a LayerComparison."""
     file_name = _FILE_NAMES[record_type].format(index=index)
-    names = dict(zip(*_list_keys_and_names(record_type), strict=True))
+    names = {item.encode_name: item.name for item in structs.fields(record_type)}
     with job.report_corruption(file_name), np.load(io.BytesIO(job.read_file(file_name))) as arrays:
         if missing_keys := names.keys() - arrays.keys():
             raise ValueError(f"missing arrays: {missing_keys}")
@@ -150,42 +146,14 @@ def read_last_snapshot(run: Run) -> Snapshot:
 
 
 def write_arrays(job: JobDirectory, record: ArrayRecord, index: int = 0) -> None:
-    pairs = zip(*_list_keys_and_names(type(record)), strict=True)
-    content = _encode_npz({key: getattr(record, name) for key, name in pairs})
-    job.write_file(_FILE_NAMES[type(record)].format(index=index), content)
+    arrays = {item.encode_name: getattr(record, item.name) for item in structs.fields(record)}
+    job.write_file(_FILE_NAMES[type(record)].format(index=index), encode_npz(arrays))
 
 
 def delete_arrays(run: Run, record_type: type[ArrayRecord]) -> None:
     (run.directory / _FILE_NAMES[record_type]).unlink(missing_ok=True)
 
 
-def encode_exported_samples(
-    run: Run, resize: Callable[[np.ndarray, int, int], np.ndarray]
-) -> bytes:
-    """The file of `export --samples`. Too few images are each repeated equally often."""
-    if run.config.requested_recipe.source.requires_images:
-        raise DaflError(
-            t"--samples: --recipe {run.config.recipe} trains on the real images of --data, which "
-            t"are never exported."
-        )
-    samples = read_optional_arrays(run, Samples)
-    if samples is None:
-        raise DaflError(t"Run {run.id} did not complete, so it has no samples. Continue it.")
-    repeat_count = -(-_MIN_EXPORTED_SAMPLE_COUNT // len(samples.labels))
-    images = resize(samples.images, *run.metadata.input_shape[1:])
-    images = np.tile(images.transpose(0, 2, 3, 1), (repeat_count, 1, 1, 1))
-    return _encode_npz(
-        {
-            "images": images[..., 0] if images.shape[3] == 1 else images,
-            "labels": np.tile(samples.labels, repeat_count),
-        }
-    )
-
-
-def _list_keys_and_names(record_type: type[Struct]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    return record_type.__struct_encode_fields__, record_type.__struct_fields__
-
-
-def _encode_npz(arrays: dict[str, np.ndarray]) -> bytes:
+def encode_npz(arrays: dict[str, np.ndarray]) -> bytes:
     np.savez_compressed(content := io.BytesIO(), allow_pickle=False, **arrays)
     return content.getvalue()

@@ -10,7 +10,7 @@ _CONTROL_FILE = "control.json"
 
 
 def read_control(run: Run) -> RunControl:
-    return run.read_json(_CONTROL_FILE, RunControl) if run.has_file(_CONTROL_FILE) else RunControl()
+    return run.read_optional_json(_CONTROL_FILE, RunControl) or RunControl()
 
 
 def update_control(run: Run, **changes: Any) -> None:

@@ -165,6 +165,11 @@ class JobDirectory:
         with self.report_corruption(file_name):
             return decode_json(self.read_file(file_name), record_type)
 
+    def read_optional_json[Record](
+        self, file_name: str, record_type: type[Record]
+    ) -> Record | None:
+        return self.read_json(file_name, record_type) if self.has_file(file_name) else None
+
     def read_versioned_json[Record](self, file_name: str, record_type: type[Record]) -> Record:
         version = self.read_json(file_name, FormatHeader).format_version
         if not 1 <= version <= FORMAT_VERSION:
@@ -189,9 +194,8 @@ class JobDirectory:
             ) from error
 
     def _is_worker_alive(self) -> bool:
-        if not self.has_file(WORKER_FILE):
+        if (worker := self.read_optional_json(WORKER_FILE, WorkerRecord)) is None:
             return False
-        worker = self.read_json(WORKER_FILE, WorkerRecord)
         if worker.host not in (None, socket.gethostname()):
             heartbeat_age = time.time() - (self.directory / WORKER_FILE).stat().st_mtime
             return heartbeat_age < _HEARTBEAT_TIMEOUT_SECONDS

@@ -30,7 +30,7 @@ def list_run_warnings(run: Run) -> list[Message]:
         if not conclusive:
             warnings += _list_unlabeled_warnings(run, metrics, has_evaluations=bool(evaluations))
     warnings += file_warnings.list_speed_warnings(profile.speedup)
-    warnings += _list_missed_targets(run, evaluations)
+    warnings += list_missed_targets(run)
     if status.message and status.state != State.FAILED:  # why the run could not export its student
         warnings.append(status.message)
     return list(dict.fromkeys(warnings))
@@ -39,11 +39,6 @@ def list_run_warnings(run: Run) -> list[Message]:
 def list_teacher_warnings(run: Run, evaluations: list[Evaluation]) -> list[Message]:
     """They hold for every file of the run."""
     return run.profile.warnings + [warning for item in evaluations for warning in item.warnings]
-
-
-def list_missed_targets(run: Run) -> list[Message]:
-    """By how much the student misses --speedup or --max-drop."""
-    return _list_missed_targets(run, run.list_evaluations())
 
 
 def get_advice(config: RunConfig) -> Message:
@@ -58,7 +53,8 @@ def get_advice(config: RunConfig) -> Message:
     return Message(t"Try a larger {budget_flag} or a wider --student.")
 
 
-def _list_missed_targets(run: Run, evaluations: list[Evaluation]) -> list[Message]:
+def list_missed_targets(run: Run) -> list[Message]:
+    """By how much the student misses --speedup or --max-drop."""
     config, speedup, warnings = run.config, run.profile.speedup, []
     if config.speedup and speedup and speedup < MIN_SPEEDUP_RATIO * config.speedup:
         warnings.append(
@@ -69,6 +65,7 @@ def _list_missed_targets(run: Run, evaluations: list[Evaluation]) -> list[Messag
             )
         )
     if config.max_drop is not None:
+        evaluations = run.list_evaluations()
         for evaluation in evaluations:
             warnings += file_warnings.list_exceeded_drops(evaluation, config.max_drop)
         metrics = run.status.final_metrics

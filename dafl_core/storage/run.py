@@ -279,8 +279,7 @@ class Run(JobDirectory):
         self.write_file(_EVALUATIONS_FILE, "".join(f"{encode_json(e)}\n" for e in kept).encode())
 
     def read_interface(self) -> TeacherInterface | None:
-        has_file = self.has_file(_INTERFACE_FILE)
-        return self.read_json(_INTERFACE_FILE, TeacherInterface) if has_file else None
+        return self.read_optional_json(_INTERFACE_FILE, TeacherInterface)
 
     def write_interface(self, interface: TeacherInterface, original_file: bytes | None) -> None:
         if original_file:
@@ -292,16 +291,14 @@ class Run(JobDirectory):
         return LatencySetting.from_config(self.config)
 
     def read_deployment(self) -> Deployment | None:
-        has_file = self.has_file(_DEPLOYMENT_FILE)
-        return self.read_json(_DEPLOYMENT_FILE, Deployment) if has_file else None
+        return self.read_optional_json(_DEPLOYMENT_FILE, Deployment)
 
     def write_deployment(self, deployment: Deployment) -> None:
         self.write_json(_DEPLOYMENT_FILE, deployment)
 
     def read_frontier(self) -> Frontier:
         """Empty if the run has not searched, and has not ended."""
-        has_file = self.has_file(_FRONTIER_FILE)
-        return self.read_json(_FRONTIER_FILE, Frontier) if has_file else Frontier()
+        return self.read_optional_json(_FRONTIER_FILE, Frontier) or Frontier()
 
     def write_frontier(self, frontier: Frontier) -> None:
         self.write_json(_FRONTIER_FILE, frontier)

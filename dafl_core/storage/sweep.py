@@ -83,11 +83,9 @@ class Sweep(JobDirectory):
 
     def read_trials(self) -> list[Trial]:
         """Empty until the teacher has been loaded."""
-        if not self.has_file(_TRIALS_FILE):
-            return []
         return [
             Trial(record.variant_name, RunConfig.from_mapping(record.config))
-            for record in self.read_json(_TRIALS_FILE, list[TrialRecord])
+            for record in self.read_optional_json(_TRIALS_FILE, list[TrialRecord]) or []
         ]
 
     def write_trials(self, trials: list[Trial]) -> None:
@@ -101,7 +99,7 @@ class Sweep(JobDirectory):
         return self.has_file(_BASELINES_FILE)
 
     def read_baselines(self) -> list[BaselineResult]:
-        return self.read_json(_BASELINES_FILE, list[BaselineResult]) if self.has_baselines() else []
+        return self.read_optional_json(_BASELINES_FILE, list[BaselineResult]) or []
 
     def write_baselines(self, baselines: list[BaselineResult]) -> None:
         self.write_json(_BASELINES_FILE, baselines)
