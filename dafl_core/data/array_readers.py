@@ -99,10 +99,10 @@ def find_idx_labels(path: Path) -> Path | None:
     return next((file for file in candidates if file.is_file() and "idx1" in stem), None)
 
 
-def open_idx(name: str, path: Path, metadata: ModelMetadata, *, read_labels: bool) -> ImageDataset:
+def open_idx(path: Path, metadata: ModelMetadata, *, read_labels: bool) -> ImageDataset:
     images, label_path = _open_idx_array(path), find_idx_labels(path)
     labels = _open_idx_array(label_path) if label_path and read_labels else None
-    return create_array_dataset(name, images, labels, metadata)
+    return create_array_dataset(path.name, images, labels, metadata)
 
 
 def create_array_dataset(

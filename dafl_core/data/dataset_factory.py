@@ -103,12 +103,12 @@ def _locate_dataset(path: Path, split: str) -> _DatasetSource:
         return _locate_image_files(scan_zip(path, members), split)
     if is_cifar_batch(path.name) and not header.startswith((IDX_UINT8_MAGIC, GZIP_MAGIC)):
         return _DatasetSource([path], partial(open_cifar, path.name, [path]))
-    return _locate_idx_files(path.name, path)
+    return _locate_idx_files(path)
 
 
-def _locate_idx_files(name: str, path: Path) -> _DatasetSource:
+def _locate_idx_files(path: Path) -> _DatasetSource:
     paths = [path, *filter(None, [find_idx_labels(path)])]
-    return _DatasetSource(paths, partial(open_idx, name, path))
+    return _DatasetSource(paths, partial(open_idx, path))
 
 
 def _locate_array_files(container: FileContainer, split: str) -> _DatasetSource | None:
@@ -135,7 +135,7 @@ def _locate_array_files(container: FileContainer, split: str) -> _DatasetSource 
     selected_split = select_split(root.name, set(splits.values()), split)
     paths = [path for path in paths if splits[path] == selected_split]
     if is_idx:
-        source = _locate_idx_files(paths[0].name, paths[0])
+        source = _locate_idx_files(paths[0])
     else:
         name = format_split_name(root.name, selected_split, set(splits.values()))
         source = _DatasetSource(paths, partial(open_cifar, name, paths))

@@ -27,7 +27,7 @@ from dafl_core.data.image_decoding import (
     read_pixels,
 )
 from dafl_core.data.label_table import read_table_labels
-from dafl_core.data.labels import convert_labels_to_indices, map_names_to_indices
+from dafl_core.data.labels import convert_labels_to_indices
 from dafl_core.data.preprocessing import preprocess_for_teacher
 from dafl_core.errors import DaflError, Message
 
@@ -143,7 +143,7 @@ def _infer_labels(
         )
     names = [parts[class_depth] for parts in directories]
     try:
-        class_indices = map_names_to_indices(names, metadata.class_names, dataset_name)
+        return convert_labels_to_indices(np.array(names), metadata, dataset_name)
     except DaflError as error:
         if not is_flat:
             raise
@@ -151,5 +151,3 @@ def _infer_labels(
             t"The images in {names[0]} have no labels. Use one subdirectory for each class, add "
             t"a CSV file of file names and labels, or name this class in --classes."
         ) from error
-    labels = np.array([class_indices[name] for name in names])
-    return convert_labels_to_indices(labels, metadata, dataset_name)

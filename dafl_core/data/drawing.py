@@ -150,11 +150,9 @@ def _dilate_strokes(foreground: np.ndarray) -> np.ndarray:
     """Widens thin strokes, which downsampling would otherwise erase."""
     perimeter = np.hypot(*np.gradient(np.pad(foreground, 1))).sum()
     stroke_width = 2 * foreground.sum() / perimeter
+    cross = ndimage.generate_binary_structure(2, 1)
     for _ in range(int((_STROKE_WIDTH_FRACTION * max(foreground.shape) - stroke_width) / 2)):
-        padded = np.pad(foreground, 1)
-        foreground = np.max(
-            [np.roll(padded, shift, axis) for shift in (-1, 0, 1) for axis in (0, 1)], axis=0
-        )
+        foreground = ndimage.maximum_filter(np.pad(foreground, 1), footprint=cross)
     return foreground
 
 

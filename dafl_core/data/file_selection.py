@@ -134,8 +134,11 @@ def select_files(
             else _list_tables(table_names, image_names, image_split, split)
         )
         index = ImageIndex(image_names if candidates else [])
-        tables = (_read_table(container, name, index, split, image_split) for name in candidates)
-        return next((table for table in tables if table and table.rows), None)
+        for name in candidates:
+            table = parse_label_table(_read_text(container, name), name, index, split, image_split)
+            if table and table.rows:
+                return table
+        return None
 
     selected_split = select_split(dataset_name, images_by_split, split)
     table = find_table(selected_split)
@@ -214,12 +217,6 @@ def _list_tables(
         and ((is_named := bool(_LABEL_TABLE_PATTERN.search(name))) or is_flat)
     }
     return sorted(ranks, key=ranks.__getitem__)
-
-
-def _read_table(
-    container: FileContainer, name: str, index: ImageIndex, split: str, image_split: str | None
-) -> LabelTable | None:
-    return parse_label_table(_read_text(container, name), name, index, split, image_split)
 
 
 def _read_text(container: FileContainer, name: str) -> str:
