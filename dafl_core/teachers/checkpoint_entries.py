@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.config.options import format_flag
@@ -170,12 +169,9 @@ def _measure_likelihood(entry: CheckpointEntry) -> tuple[bool, int]:
 
 def _is_equal(first: CheckpointEntry, second: CheckpointEntry) -> bool:
     """True for two readings of the same tensors."""
-
-    def are_equal(left: Tensor, right: Tensor) -> bool:
-        return left is right or torch.equal(left, right)
-
     shared_keys = first.state_dict.keys() & second.state_dict.keys()
-    return all(are_equal(first.state_dict[key], second.state_dict[key]) for key in shared_keys)
+    pairs = ((first.state_dict[key], second.state_dict[key]) for key in shared_keys)
+    return all(left is right or torch.equal(left, right) for left, right in pairs)
 
 
 def _get_ignored_group(key: str, entry_name: str) -> str:

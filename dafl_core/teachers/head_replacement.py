@@ -2,7 +2,6 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterable
 
 from torch import nn
 
@@ -78,9 +77,8 @@ def replace_head(network: nn.Module, state_dict: StateDict) -> list[Message]:
     ]
 
 
-def _find_common_module(network: nn.Module, keys: Iterable[str]) -> str:
+def _find_common_module(network: nn.Module, keys: list[str]) -> str:
     """The innermost module of `network` that contains all `keys`; empty if that is the root."""
-    keys = list(keys)
     names = (name for name, _ in network.named_modules())
     containers = [name for name in names if keys and all(k.startswith(f"{name}.") for k in keys)]
     return max(containers, key=len, default="")

@@ -1,6 +1,5 @@
 """Loads the teacher that a RunConfig names, as a frozen Classifier."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -50,11 +49,7 @@ def load_teacher(
     config: RunConfig, stored_weights: Path | None = None
 ) -> tuple[Classifier, ModelMetadata]:
     """`stored_weights` is a run's copy of the teacher, and is read instead of `config.teacher`."""
-    spec = parse_teacher_spec(config.teacher)
-    if stored_weights is None or spec.kind == ModelKind.MODULE:
-        loaded = _TEACHER_LOADERS[spec.kind](spec, config)
-    else:
-        loaded = _load_weights_file(stored_weights, replace(config, entry=None))
+    loaded = _load_network(config, stored_weights)
     metadata = loaded.metadata
     if config.classes not in (None, "alphabetical") and not metadata.class_names:
         # Their count tells which of several outputs holds the class scores.
@@ -75,12 +70,21 @@ def load_teacher(
     return teacher.requires_grad_(False), metadata
 
 
-def _load_checkpoint_teacher(spec: ModelSpec, config: RunConfig) -> _LoadedNetwork:
+def _load_network(config: RunConfig, stored_weights: Path | None) -> _LoadedNetwork:
+    spec = parse_teacher_spec(config.teacher)
+    if spec.kind == ModelKind.MODULE:
+        return _load_module_teacher(config)
+    if stored_weights:
+        return _load_weights_file(stored_weights, replace(config, entry=None))
+    if spec.kind in (ModelKind.TIMM, ModelKind.TRANSFORMERS):
+        return _load_hub_teacher(spec, config)
     if spec.path is None:
         raise DaflError(
             t"--teacher: expected {', '.join(BUNDLED_TEACHERS)}, the path of a weights file, "
             t"timm:NAME or hf:NAME; got {spec.name!r}."
         )
+    if spec.kind == ModelKind.ONNX:
+        return _LoadedNetwork(*load_onnx_teacher(spec.path, config))
     return _load_weights_file(spec.path, config)
 
 
@@ -97,28 +101,13 @@ def _load_hub_teacher(spec: ModelSpec, config: RunConfig) -> _LoadedNetwork:
     return _LoadedNetwork(model.network, metadata, model.construction)
 
 
-def _load_module_teacher(spec: ModelSpec, config: RunConfig) -> _LoadedNetwork:
+def _load_module_teacher(config: RunConfig) -> _LoadedNetwork:
     if config.teacher_module is None:
         raise DaflError(
             t"--teacher: {config.teacher} is a live module. Pass it as `teacher=` in Python."
         )
     metadata = resolve_metadata(config, {}, config.teacher)
     return _LoadedNetwork(copy_module(config.teacher_module), metadata)
-
-
-def _load_onnx_teacher(spec: ModelSpec, config: RunConfig) -> _LoadedNetwork:
-    assert spec.path is not None
-    return _LoadedNetwork(*load_onnx_teacher(spec.path, config))
-
-
-_TEACHER_LOADERS: dict[ModelKind, Callable[[ModelSpec, RunConfig], _LoadedNetwork]] = {
-    ModelKind.BUNDLED: _load_checkpoint_teacher,
-    ModelKind.CHECKPOINT: _load_checkpoint_teacher,
-    ModelKind.TIMM: _load_hub_teacher,
-    ModelKind.TRANSFORMERS: _load_hub_teacher,
-    ModelKind.MODULE: _load_module_teacher,
-    ModelKind.ONNX: _load_onnx_teacher,
-}
 
 
 def _load_weights_file(path: Path, config: RunConfig) -> _LoadedNetwork:
