@@ -27,15 +27,11 @@ class GraphInput:
     dynamic_sides: tuple[bool, bool] = (False, False)  # the height and the width
 
     def create_feed(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        """The inputs of `InferenceSession.run`, from [N, C, H, W]."""
-        is_integer = helper.tensor_dtype_to_np_dtype(self.element_type).kind in "iu"
-        return {self.name: self.convert_images(images.round() if is_integer else images)}
-
-    def convert_images(self, images: np.ndarray) -> np.ndarray:
-        """From [N, C, H, W] to the graph's layout and element type."""
-        images = images.transpose(NCHW_TO_NHWC) if self.is_channels_last else images
+        """The inputs of `InferenceSession.run`: [N, C, H, W] in the graph's layout and type."""
         dtype = helper.tensor_dtype_to_np_dtype(self.element_type)
-        return np.ascontiguousarray(images.reshape(-1, *self.shape[1:]), dtype)
+        images = images.round() if dtype.kind in "iu" else images
+        images = images.transpose(NCHW_TO_NHWC) if self.is_channels_last else images
+        return {self.name: np.ascontiguousarray(images.reshape(-1, *self.shape[1:]), dtype)}
 
 
 def resolve_graph_input(graph: onnx.GraphProto, input_shape: ImageShape | None) -> GraphInput:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.inliner
 from onnx import helper, numpy_helper, shape_inference
 
 DEFAULT_DOMAINS = ("", "ai.onnx")
@@ -24,9 +25,11 @@ def get_opset(model: onnx.ModelProto) -> int:
 def upgrade_legacy_operators(model: onnx.ModelProto) -> onnx.ModelProto:
     """An equivalent model with the same port and tensor names; `model` itself if it is current.
 
-    `onnx.version_converter` has no adapter for the removed operators, and below opset 7 it
-    rejects a dynamic batch size.
+    Local functions are inlined. `onnx.version_converter` has no adapter for the removed operators,
+    and below opset 7 it rejects a dynamic batch size.
     """
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
     opset = get_opset(model)
     if opset >= _MIN_OPSET and not any(_is_removed(node, opset) for node in model.graph.node):
         return model

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from onnx import helper
 
 from dafl_core.config.metadata import ModelMetadata
@@ -30,8 +29,6 @@ def read_original_file(path: Path) -> bytes:
     """With any external data and local functions inside it, in a form that ONNX Runtime runs."""
     try:
         model = onnx.load_model(path, format="protobuf")
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
         return bytes(upgrade_legacy_operators(model).SerializeToString())
     except Exception as error:  # protobuf and onnx have no common base class
         raise DaflError(t"{path.name} cannot be copied: {summarize_exception(error)}.") from error

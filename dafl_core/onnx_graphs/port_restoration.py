@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper, version_converter
 from dafl_core.onnx_graphs.graph_input import GraphInput
 from dafl_core.onnx_graphs.layers import list_node_inputs, list_required_nodes, remove_unused_nodes
 from dafl_core.onnx_graphs.legacy_operators import DEFAULT_DOMAINS, get_opset
-from dafl_core.onnx_graphs.resizing import accepts_any_size
+from dafl_core.onnx_graphs.resizing import accepts_any_size, replace_input
 from dafl_core.onnx_graphs.session import (
     ONNX_INPUT_NAME,
     ONNX_OUTPUT_NAME,
@@ -55,11 +55,12 @@ def restore_ports(
     outputs.convert_logits(prefix + ONNX_OUTPUT_NAME, teacher)
     for name, spec in other_outputs.items():
         outputs.convert_tensor(prefix + name, ranks[name], spec)
+    output_names = {port.name for port in tail.graph.output}
     merged_graph = helper.make_graph(
         [*inputs.nodes, *model.graph.node, *outputs.nodes, *tail.graph.node],
         template.graph.name or model.graph.name,
         [port for port in template.graph.input if port.name == graph_input.name],
-        [port for port in template.graph.output if port.name in _list_output_names(tail)],
+        [port for port in template.graph.output if port.name in output_names],
         [*inputs.constants, *model.graph.initializer, *outputs.constants, *tail.graph.initializer],
         template.graph.doc_string,
     )
@@ -153,13 +154,8 @@ def _remove_normalization(graph: onnx.GraphProto, is_bgr: bool) -> None:
             name = node.output[0]
     for operator in ("Sub", "Div", *["Slice"] * is_bgr):
         (removed,) = (n for n in graph.node if n.op_type == operator and n.input[0] == name)
-        for node in graph.node:
-            node.input[:] = [name if item == removed.output[0] else item for item in node.input]
+        replace_input(graph, removed.output[0], name)
         graph.node.remove(removed)
-
-
-def _list_output_names(model: onnx.ModelProto) -> list[str]:
-    return [port.name for port in model.graph.output]
 
 
 def _convert_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:

@@ -49,10 +49,10 @@ def set_resolution(model: onnx.ModelProto, resolution: Resolution) -> onnx.Model
     nodes, (_, *input_size) = model.graph.node, _get_input_shape(model)
     for node in [n for n in nodes if n.op_type == "Resize" and n.input[0] == ONNX_INPUT_NAME]:
         nodes.remove(node)
-        _replace_input(model.graph, node.output[0], ONNX_INPUT_NAME)
+        replace_input(model.graph, node.output[0], ONNX_INPUT_NAME)
     model = remove_unused_nodes(model)
     if list(resolution) != input_size:
-        _replace_input(model.graph, ONNX_INPUT_NAME, _RESIZED_NAME)
+        replace_input(model.graph, ONNX_INPUT_NAME, _RESIZED_NAME)
         # The output's size is floor(size × scale), so no scale may be rounded down.
         ratios = np.nextafter(np.divide(resolution, input_size, dtype=np.float32), np.inf)
         scales = numpy_helper.from_array(np.array([1, 1, *ratios], np.float32), _SCALES_NAME)
@@ -77,7 +77,7 @@ def _get_input_shape(model: onnx.ModelProto) -> list[int]:
     return [axis.dim_value for axis in model.graph.input[0].type.tensor_type.shape.dim][1:]
 
 
-def _replace_input(graph: onnx.GraphProto, name: str, new_name: str) -> None:
+def replace_input(graph: onnx.GraphProto, name: str, new_name: str) -> None:
     for node in graph.node:
         node.input[:] = [new_name if item == name else item for item in node.input]
 

@@ -15,6 +15,7 @@ from dafl_core.errors import Message
 from dafl_core.onnx_graphs.importer.class_labels import iterate_class_name_lists
 from dafl_core.onnx_graphs.importer.loading import OnnxTeacher, load_onnx_network
 from dafl_core.onnx_graphs.importer.parity import check_parity
+from dafl_core.onnx_graphs.importer.static_graph import encode_graph
 from dafl_core.storage.schema import ModelConstruction, decode_onnx_metadata
 from dafl_core.teachers.metadata_resolution import MetadataDefaults, resolve_metadata
 
@@ -26,9 +27,10 @@ def load_onnx_teacher(
     read_file_header(path, limits.MAX_CHECKPOINT_BYTES)
     loaded = load_onnx_network(path, cast("ImageShape | None", config.input_shape))
     defaults: MetadataDefaults = {"input_shape": loaded.input_shape}
-    if exported := decode_onnx_metadata(loaded.metadata_props):
+    properties = {item.key: item.value for item in loaded.model.metadata_props}
+    if exported := decode_onnx_metadata(properties):
         defaults = vars(exported)
-        if loaded.metadata_props.get("interface") != '"original"':
+        if properties.get("interface") != '"original"':
             # The file takes RGB pixels from 0 to 1, and normalizes them itself.
             defaults = vars(
                 replace(exported, mean=(0.0,), std=(1.0,), channel_order="rgb", pixel_range=1)
@@ -39,7 +41,8 @@ def load_onnx_teacher(
     if not config.classes and not metadata.class_names:
         class_names, notes = _select_class_names(loaded)
         metadata = replace(metadata, class_names=class_names)
-    return loaded.network, metadata, ModelConstruction(onnx_graph=loaded.graph), notes
+    construction = ModelConstruction(onnx_graph=encode_graph(loaded.static_graph))
+    return loaded.network, metadata, construction, notes
 
 
 def _select_class_names(loaded: OnnxTeacher) -> tuple[tuple[str, ...], list[Message]]:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
-import onnx.inliner
 from torch import nn
 
 from dafl_core.config import limits
@@ -16,7 +15,7 @@ from dafl_core.onnx_graphs.graph_input import GraphInput, resolve_graph_input
 from dafl_core.onnx_graphs.importer.bias_fusion import fuse_biases
 from dafl_core.onnx_graphs.importer.network import OnnxNetwork
 from dafl_core.onnx_graphs.importer.specialization import specialize_graph
-from dafl_core.onnx_graphs.importer.static_graph import StaticGraph, decode_graph, encode_graph
+from dafl_core.onnx_graphs.importer.static_graph import StaticGraph, decode_graph
 from dafl_core.onnx_graphs.legacy_operators import upgrade_legacy_operators
 
 
@@ -32,15 +31,6 @@ class OnnxTeacher:
     def input_shape(self) -> ImageShape:
         return self.graph_input.image_shape
 
-    @property
-    def graph(self) -> str:
-        """For `create_onnx_network`."""
-        return encode_graph(self.static_graph)
-
-    @property
-    def metadata_props(self) -> dict[str, str]:
-        return {item.key: item.value for item in self.model.metadata_props}
-
 
 def load_onnx_network(path: Path, input_shape: ImageShape | None) -> OnnxTeacher:
     """`input_shape` is required only if the graph's input has a dynamic image size.
@@ -52,8 +42,6 @@ def load_onnx_network(path: Path, input_shape: ImageShape | None) -> OnnxTeacher
         model = onnx.load_model(path, format="protobuf", load_external_data=False)
         if not model.graph.node:
             raise ValueError("the graph has no nodes")
-        if model.functions:
-            model = onnx.inliner.inline_local_functions(model)
         model = upgrade_legacy_operators(model)
         graph_input = resolve_graph_input(model.graph, input_shape)
         limits.check_limit(
@@ -73,7 +61,7 @@ def load_onnx_network(path: Path, input_shape: ImageShape | None) -> OnnxTeacher
 
 
 def create_onnx_network(graph: str) -> nn.Module:
-    """The network of `OnnxTeacher.graph`, with placeholder weights for its state dict to fill."""
+    """`graph` is from `encode_graph`. The weights are placeholders for a state dict to fill."""
     with report_conversion_errors("teacher.safetensors"):
         return OnnxNetwork(decode_graph(graph))
 

@@ -118,7 +118,7 @@ def _run_onnx_runtime(
     )
     graph_input = teacher.graph_input
     batch_outputs = [
-        session.run(names, {graph_input.name: graph_input.convert_images(batch)})
+        session.run(names, graph_input.create_feed(batch))
         for batch in np.split(inputs, len(inputs) // graph_input.batch_size)
     ]
     return [

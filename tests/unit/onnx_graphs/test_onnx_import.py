@@ -20,6 +20,7 @@ from dafl_core.models.hooks import list_batch_norm_inputs
 from dafl_core.models.profiling import count_parameters
 from dafl_core.onnx_graphs.exporter import GraphExporter
 from dafl_core.onnx_graphs.importer.loading import create_onnx_network
+from dafl_core.onnx_graphs.importer.static_graph import encode_graph
 from tests.helpers.onnx_import import (
     create_weight,
     load_checked_network,
@@ -113,7 +114,7 @@ def test_imported_network_matches_its_source_and_can_be_pruned(tmp_path, name, o
     assert teacher.input_shape == IMAGE_SHAPE
     assert_same_scores_and_gradients(teacher.network, source)
 
-    restored = create_onnx_network(teacher.graph)
+    restored = create_onnx_network(encode_graph(teacher.static_graph))
     stored_weights = safetensors.torch.save(teacher.network.state_dict())
     restored.load_state_dict(safetensors.torch.load(stored_weights))
     assert_same_scores_and_gradients(restored, source)
@@ -144,7 +145,7 @@ def test_exported_student_imports_with_its_metadata(tmp_path):
     path.write_bytes(GraphExporter(student, metadata).export_onnx())
     teacher = load_checked_network(path, None)
     assert_same_scores_and_gradients(teacher.network, student)
-    assert "0.25" in "".join(teacher.metadata_props.values())
+    assert any("0.25" in item.value for item in teacher.model.metadata_props)
 
 
 def test_unfolded_batch_norm_keeps_its_running_statistics(tmp_path):
@@ -161,7 +162,7 @@ def test_stored_graph_has_no_weights_or_source_paths(tmp_path):
     for node in model.graph.node:
         node.doc_string = str(tmp_path)
     onnx.save(model, path)
-    graph_bytes = base64.b64decode(load_checked_network(path, None).graph)
+    graph_bytes = base64.b64decode(encode_graph(load_checked_network(path, None).static_graph))
     assert len(graph_bytes) < path.stat().st_size / 10
     assert bytes(tmp_path) not in graph_bytes
 
@@ -268,7 +269,7 @@ def test_keras_style_graph_takes_nchw_and_can_be_pruned(tmp_path):
 def test_operator_matches_onnx_runtime_for_each_image(tmp_path, body, opset, constants):
     path = save_graph(tmp_path, body, opset=opset, **constants)
     teacher = load_checked_network(path, None)
-    restored = create_onnx_network(teacher.graph)
+    restored = create_onnx_network(encode_graph(teacher.static_graph))
     restored.load_state_dict(teacher.network.state_dict())
     images = torch.randn(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     torch.testing.assert_close(restored(images).reshape(3, -1), run_onnx_runtime(path, images))

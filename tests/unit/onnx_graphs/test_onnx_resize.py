@@ -4,6 +4,7 @@ import torch
 
 from dafl_core.models.classifier import Classifier
 from dafl_core.onnx_graphs.importer.loading import create_onnx_network, load_onnx_network
+from dafl_core.onnx_graphs.importer.static_graph import encode_graph
 from tests.helpers.onnx_import import (
     create_weight,
     load_checked_network,
@@ -108,7 +109,7 @@ def save_fully_convolutional_graph(directory):
 def test_stored_fully_convolutional_graph_runs_at_other_sizes(tmp_path):
     path = save_fully_convolutional_graph(tmp_path)
     teacher = load_checked_network(path, (3, 14, 14))
-    network = create_onnx_network(teacher.graph)
+    network = create_onnx_network(encode_graph(teacher.static_graph))
     network.load_state_dict(teacher.network.state_dict())
     for size in ((14, 14), (16, 27), (9, 12)):
         assert_matches_onnx_runtime(network, path, create_images(3, *size))
