@@ -21,6 +21,26 @@ def compute_accuracy(predictions: np.ndarray, labels: np.ndarray) -> float:
     return float((predictions == labels).mean())
 
 
+def count_errors(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """The number of wrong labels of each image."""
+    return np.asarray((predictions != labels).reshape(len(labels), -1).sum(axis=1))
+
+
+def compute_informedness(predictions: np.ndarray, labels: np.ndarray, default: float = 0) -> float:
+    """Youden's J, averaged over classes. Unlike accuracy, it is 0 for any constant prediction.
+
+    `default` is the result if no class has both positive and negative images.
+    """
+    if labels.ndim == 1:
+        classes = np.unique(labels)
+        predictions, labels = predictions[:, None] == classes, labels[:, None] == classes
+    is_mixed = labels.any(axis=0) & ~labels.all(axis=0)
+    if not is_mixed.any():
+        return default
+    predictions, labels = predictions[:, is_mixed], labels[:, is_mixed]
+    return float((predictions.mean(0, where=labels) - predictions.mean(0, where=~labels)).mean())
+
+
 def compute_top_k_accuracy(scores: np.ndarray, labels: np.ndarray, k: int) -> float:
     # A stable sort breaks ties as argmax does, so top-1 equals accuracy.
     top_classes = np.argsort(-scores, axis=1, kind="stable")[:, :k]

@@ -9,7 +9,7 @@ import numpy as np
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.data.dataset import ImageDataset
 from dafl_core.errors import Message
-from dafl_core.evaluation.metrics import compute_accuracy, convert_to_predictions
+from dafl_core.evaluation import metrics
 
 # (mean, std) for RGB pixels from 0 to 1.
 IMAGENET_NORMALIZATION = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -44,7 +44,7 @@ class _Sample:
 
     def split_by_correctness(self) -> tuple[np.ndarray, np.ndarray]:
         """The indices of the misclassified images, and those of the others."""
-        error_counts = _count_errors(self.predictions, self.labels)
+        error_counts = metrics.count_errors(self.predictions, self.labels)
         return np.flatnonzero(error_counts), np.flatnonzero(error_counts == 0)
 
 
@@ -71,7 +71,7 @@ def check_normalization(
 
     def predict_alternative(alternative: _Alternative, indices: np.ndarray) -> np.ndarray:
         pixels = _convert_pixels(images[order[indices]], metadata, alternative.metadata)
-        return convert_to_predictions(predict(pixels), multi_label=labels.ndim == 2)
+        return metrics.convert_to_predictions(predict(pixels), multi_label=labels.ndim == 2)
 
     sample = _Sample(
         labels=labels,
@@ -89,14 +89,14 @@ def check_normalization(
         alternatives.remove(candidate)
     if best is None:
         return []
-    best_accuracy = compute_accuracy(sample.predictions, labels)
+    stated_accuracy = metrics.compute_accuracy(predictions, labels)
+    best_accuracy = metrics.compute_accuracy(sample.predictions, labels)
     settings, field = _describe_settings(metadata, best.metadata)
     return [
         Message(
-            t"The teacher scores {compute_accuracy(predictions, labels):.1%} with the stated "
-            t"preprocessing and {best_accuracy:.1%} with {settings}, "
-            t"on {len(labels):,} images of {dataset.name}. Check the preprocessing against the "
-            t"training code, and distil again if it differs.",
+            t"The teacher scores {stated_accuracy:.1%} with the stated preprocessing and "
+            t"{best_accuracy:.1%} with {settings}, on {len(labels):,} images of {dataset.name}. "
+            t"Check the preprocessing against the training code, and distil again if it differs.",
             field,
         )
     ]
@@ -206,31 +206,14 @@ def _is_improvement(
     predictions: np.ndarray, baseline: np.ndarray, labels: np.ndarray, min_relative_gain: float
 ) -> bool:
     """A one-sided sign test over the images, and a minimum gain in informedness."""
-    differences = _count_errors(baseline, labels) - _count_errors(predictions, labels)
+    differences = metrics.count_errors(baseline, labels) - metrics.count_errors(predictions, labels)
     worse_count, changed_count = int((differences < 0).sum()), int((differences != 0).sum())
     tail = sum(math.comb(changed_count, count) for count in range(worse_count + 1))
     if tail / 2**changed_count > _SIGNIFICANCE_LEVEL or differences.sum() <= 0:
         return False
-    baseline_score = _compute_informedness(baseline, labels)
-    gain = _compute_informedness(predictions, labels) - baseline_score
+    baseline_score = metrics.compute_informedness(baseline, labels)
+    gain = metrics.compute_informedness(predictions, labels) - baseline_score
     return gain >= max(_MIN_GAIN, min_relative_gain * (1 - baseline_score))
-
-
-def _compute_informedness(predictions: np.ndarray, labels: np.ndarray) -> float:
-    """Youden's J, averaged over classes. Unlike accuracy, it is 0 for any constant prediction."""
-    if labels.ndim == 1:
-        classes = np.unique(labels)
-        predictions, labels = predictions[:, None] == classes, labels[:, None] == classes
-    is_mixed = labels.any(axis=0) & ~labels.all(axis=0)
-    if not is_mixed.any():
-        return 0.0
-    predictions, labels = predictions[:, is_mixed], labels[:, is_mixed]
-    return float((predictions.mean(0, where=labels) - predictions.mean(0, where=~labels)).mean())
-
-
-def _count_errors(predictions: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The number of wrong labels of each image."""
-    return np.asarray((predictions != labels).reshape(len(labels), -1).sum(axis=1))
 
 
 def _split_into_batches(indices: np.ndarray, batch_size: int) -> list[np.ndarray]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dafl_core.data.dataset import ImageDataset
 from dafl_core.errors import Message, format_truncated_list
-from dafl_core.evaluation.metrics import compute_accuracy
+from dafl_core.evaluation.metrics import compute_accuracy, compute_informedness
 
 # Accuracies on a scale where chance is 0 and perfect is 1.
 _NEAR_CHANCE_ACCURACY = 0.15
@@ -56,11 +56,7 @@ def _compute_adjusted_accuracy(
         chance = 1 / class_count
         return (compute_accuracy(predictions, labels) - chance) / (1 - chance)
     # Youden's J, since predicting no label at all has a high accuracy on sparse labels.
-    is_mixed = labels.any(axis=0) & ~labels.all(axis=0)
-    if not is_mixed.any():
-        return compute_accuracy(predictions, labels)
-    predictions, labels = predictions[:, is_mixed], labels[:, is_mixed]
-    return float((predictions.mean(0, where=labels) - predictions.mean(0, where=~labels)).mean())
+    return compute_informedness(predictions, labels, default=compute_accuracy(predictions, labels))
 
 
 def _check_alphabetical_order(

@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.errors import format_truncated_list
-from dafl_core.evaluation.metrics import softmax
+from dafl_core.evaluation.metrics import count_errors, softmax
 from dafl_core.reporting import html, palette
 from dafl_core.reporting.i18n import Translator
 from dafl_core.storage.arrays import Predictions
@@ -68,7 +68,6 @@ def build_disagreements_panel(
             (translate(f"role.{role}"), list(map(format_prediction, classes[indices])))
             for role, classes in classes_by_role.items()
         ]
-    mismatches = (predictions.teacher != predictions.student).reshape(len(predictions.labels), -1)
-    disagreement_count = int(mismatches.any(axis=1).sum())
+    disagreement_count = np.count_nonzero(count_errors(predictions.student, predictions.teacher))
     title = translate("try.disputes", count=disagreement_count, size=len(predictions.labels))
     return html.build_panel(title, html.build_gallery(rows, _COLUMN_COUNT))
