@@ -177,22 +177,13 @@ def create_curves_chart(runs: list[Run], curve_name: str, translate: Translator)
         series.append((label, [x for x, _ in points], [y for _, y in points]))
     y_title = get_curve_titles(runs, translate)[curve_name]
     figure = create_line_chart(series, translate("compare.seconds"), y_title, percent=is_accuracy)
-    _mark_weight_changes(figure, runs, translate)
-    return figure
-
-
-def _mark_weight_changes(figure: go.Figure, runs: list[Run], translate: Translator) -> None:
-    """A vertical line at each change, in the color of its run's curve."""
-    shapes, annotations = [], []
+    # A vertical line at each weight change, in the color of its run's curve.
     for run, color in zip(runs, cycle(palette.SERIES)):
         for change, label in list_labeled_changes(run, translate):
-            x = change.seconds
-            shapes.append(
-                {"type": "line", "x0": x, "x1": x, "y0": 0, "y1": 1, "yref": "paper"}
-                | {"line": {"color": color, "dash": "dot", "width": 1.5}}
+            figure.add_vline(
+                change.seconds,
+                line={"color": color, "dash": "dot", "width": 1.5},
+                annotation={"text": label, "textangle": -90},
+                annotation_position="bottom left",
             )
-            annotations.append(
-                {"x": x, "y": 0, "yref": "paper", "xanchor": "right", "yanchor": "bottom"}
-                | {"text": label, "textangle": -90, "showarrow": False}
-            )
-    figure.update_layout(shapes=shapes, annotations=annotations)
+    return figure

@@ -167,12 +167,8 @@ def create_tradeoff_chart(
                 },
             )
         )
-    x_axis = {"title": translate("deploy.latency_axis"), "rangemode": "tozero", "automargin": True}
-    y_axis = {
-        "title": _get_quality_label(deployment, translate),
-        "tickformat": ".1%",
-        "automargin": True,
-    }
+    x_axis = {"title": translate("deploy.latency_axis"), "rangemode": "tozero"}
+    y_axis = {"title": _get_quality_label(deployment, translate), "tickformat": ".1%"}
     return create_figure(traces, x_axis, y_axis, height=360)
 
 

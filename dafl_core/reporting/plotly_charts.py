@@ -26,8 +26,8 @@ def create_figure(
     traces: Sequence[Any], x_axis: dict[str, Any], y_axis: dict[str, Any], height: int = 300
 ) -> go.Figure:
     layout = {
-        "xaxis": {"tickfont": _FONT} | x_axis,
-        "yaxis": {"tickfont": _FONT} | y_axis,
+        "xaxis": {"tickfont": _FONT, "automargin": True} | x_axis,
+        "yaxis": {"tickfont": _FONT, "automargin": True} | y_axis,
         "height": height,
         "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
         "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom", "x": 0},
@@ -44,7 +44,6 @@ def create_labeled_axis(title: str, labels: Sequence[object]) -> dict[str, Any]:
         "title": title,
         "tickvals": list(range(len(labels))),
         "ticktext": escape_labels(labels),
-        "automargin": True,
         "showgrid": False,
         "zeroline": False,
     }
@@ -68,20 +67,8 @@ def create_line_chart(
         )
         for index, (name, x, y) in enumerate(series)
     ]
-    y_axis = {"title": y_title, "automargin": True} | ({"tickformat": ".1%"} if percent else {})
-    return create_figure(traces, {"title": x_title, "automargin": True}, y_axis)
-
-
-def create_bar_chart(
-    series: dict[str, tuple[np.ndarray, str]], labels: Sequence[object], y_title: str
-) -> go.Figure:
-    """`series` maps a name to (fractions, color)."""
-    traces = [
-        go.Bar(y=fractions, name=name, marker_color=color)
-        for name, (fractions, color) in series.items()
-    ]
-    y_axis = {"title": y_title, "tickformat": ".0%", "automargin": True}
-    return create_figure(traces, create_labeled_axis("", labels), y_axis)
+    y_axis = {"title": y_title} | ({"tickformat": ".1%"} if percent else {})
+    return create_figure(traces, {"title": x_title}, y_axis)
 
 
 def create_heatmap(
@@ -123,9 +110,7 @@ def create_feature_space_chart(
             ("real", analysis.point_is_real == 1, palette.REAL, "x"),
         )
     ]
-    x_axis, y_axis = (
-        {"title": translate("data.axis", number=number), "automargin": True} for number in (1, 2)
-    )
+    x_axis, y_axis = ({"title": translate("data.axis", number=number)} for number in (1, 2))
     return create_figure(traces, x_axis, y_axis, height=380)
 
 
@@ -149,18 +134,19 @@ def create_class_accuracy_chart(
     predictions: Predictions, class_names: Sequence[str], translate: Translator
 ) -> go.Figure:
     classes = _select_least_accurate_classes(predictions, len(class_names))
-    series = {
-        translate(f"role.{role}"): (
-            compute_class_accuracy(predicted, predictions.labels, len(class_names))[classes],
-            color,
+    traces = [
+        go.Bar(
+            y=compute_class_accuracy(predicted, predictions.labels, len(class_names))[classes],
+            name=translate(f"role.{role}"),
+            marker_color=color,
         )
         for role, predicted, color in (
             ("teacher", predictions.teacher, palette.TEACHER),
             ("student", predictions.student, palette.STUDENT),
         )
-    }
-    labels = [class_names[index] for index in classes]
-    return create_bar_chart(series, labels, translate("live.accuracy"))
+    ]
+    x_axis = create_labeled_axis("", [class_names[index] for index in classes])
+    return create_figure(traces, x_axis, {"title": translate("live.accuracy"), "tickformat": ".0%"})
 
 
 def _select_least_accurate_classes(predictions: Predictions, class_count: int) -> np.ndarray:

@@ -90,13 +90,10 @@ def build_histogram(
 
 
 def build_class_accuracy_chart(
-    accuracies: Sequence[float | None],
-    class_names: Sequence[str],
-    label: str,
-    size: tuple[int, int] = (320, 76),
+    accuracies: Sequence[float | None], class_names: Sequence[str], label: str
 ) -> Markup:
     """From 0 to 100%, with its bars aligned to a histogram's. None has no bar."""
-    values = np.array(accuracies, float)
+    values, size = np.array(accuracies, float), (320, 76)
     return _build_svg(size, label, _build_bars(values, class_names, size, palette.STUDENT, 1.0))
 
 

@@ -204,7 +204,6 @@ def create_compression_chart(results: SweepResults, translate: Translator) -> go
         "type": "log",
         "dtick": "D2",
         "tickformat": ",",
-        "automargin": True,
     }
     return create_figure(
         traces, size_axis, _create_accuracy_axis(accuracies, translate), height=400
@@ -274,5 +273,4 @@ def _create_accuracy_axis(accuracies: Sequence[float], translate: Translator) ->
         "autorange": "reversed",
         "tickvals": ticks,
         "ticktext": [f"{100 * (1 - tick):.4g}%" for tick in ticks],
-        "automargin": True,
     }

@@ -4,17 +4,12 @@ from collections.abc import Iterable
 
 from markupsafe import Markup
 
-from dafl_core.config.run_config import RunConfig
 from dafl_core.reporting import html
 from dafl_core.reporting.i18n import Translator
 from dafl_core.storage.run import Run
 from dafl_core.storage.schema import LossWeights, WeightChange
 
 WEIGHT_NAMES = ("alpha", "beta", "onehot")
-
-
-def get_initial_weights(config: RunConfig) -> LossWeights:
-    return LossWeights(onehot=config.onehot, alpha=config.alpha, beta=config.beta)
 
 
 def format_weights(weights: LossWeights, translate: Translator) -> str:
@@ -34,7 +29,8 @@ def format_weight_difference(before: LossWeights, after: LossWeights, translate:
 
 def list_labeled_changes(run: Run, translate: Translator) -> list[tuple[WeightChange, str]]:
     """Each change with its difference. Those of one step, made during a pause, count as one."""
-    weights, labeled_changes = get_initial_weights(run.config), []
+    config, labeled_changes = run.config, []
+    weights = LossWeights(onehot=config.onehot, alpha=config.alpha, beta=config.beta)
     for change in {change.step: change for change in run.read_weight_changes()}.values():
         if label := format_weight_difference(weights, change.weights, translate):
             labeled_changes.append((change, label))

@@ -14,7 +14,7 @@ from dafl_core.reporting.report import render_report
 from dafl_core.storage.quality_warnings import list_missed_targets
 from dafl_core.storage.queries import find_matching_evaluation, supports_noise_baseline
 from dafl_core.storage.run import DEMO_RUN
-from dafl_core.storage.schema import ClassRecall, Evaluation, Progress, State, Status
+from dafl_core.storage.schema import ClassRecall, Evaluation, Progress, Stage, State, Status
 from tests.helpers.stored_runs import copy_recorded_run
 
 ENGLISH = Translator("en")
@@ -108,7 +108,7 @@ def test_check_shows_student_warnings_first_and_file_sizes():
     ("values", "expected"),
     [
         ({"remaining_seconds": 8.2}, "before the first step · 9 s left"),
-        ({"is_selecting": True}, "Choosing the student"),
+        ({"stage": Stage.SEARCH, "stage_fraction": 0.4}, "Choosing the student (40%)"),
         ({"step": 7}, "Training · 7 steps"),
         ({"step": 7, "fraction": 0.995, "remaining_seconds": 20}, "Training · 20 s left · 7 steps"),
     ],

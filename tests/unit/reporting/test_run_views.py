@@ -155,7 +155,8 @@ def test_shared_histogram_limit_fits_the_tallest_bar():
 def test_each_gray_teacher_has_a_preview_of_each_preset(recipe, teacher):
     grid = read_preview_grid(recipe, teacher)
     for preset in PRESETS.values():
-        assert grid.find_nearest_cell(preset)[1] == weight_views.get_initial_weights(preset)
+        expected = LossWeights(onehot=preset.onehot, alpha=preset.alpha, beta=preset.beta)
+        assert grid.find_nearest_cell(preset)[1] == expected
 
 
 def test_recorded_accuracy_is_only_for_the_recorded_cell():
