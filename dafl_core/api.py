@@ -14,12 +14,7 @@ from dafl_core.storage.export_result import ExportResult
 from dafl_core.storage.exports import resolve_output_paths, write_output
 from dafl_core.storage.run import Run
 from dafl_core.storage.run_summary import RunSummary, summarize_run, summarize_store
-from dafl_core.storage.schema import (
-    Deployment,
-    Evaluation,
-    LatencySetting,
-    RunProfile,
-)
+from dafl_core.storage.schema import Deployment, Evaluation, LatencySetting, RunProfile
 from dafl_core.storage.store import get_default_store
 from dafl_core.storage.sweep import Sweep
 from dafl_core.storage.sweep_results import SweepResults, collect_sweep_results

@@ -43,15 +43,15 @@ from dafl_core.storage.arrays import (
     read_arrays,
     write_arrays,
 )
-from dafl_core.storage.previews import write_preview_grid
+from dafl_core.storage.previews import PREVIEWS_DIRECTORY
 from dafl_core.storage.run import DEMO_NOISE_RUN, DEMO_RUN, PHOTOGRAPH_RUNS, ModelFile, Run
 from dafl_core.storage.run_summary import RunSummary
-from dafl_core.storage.schema import State
+from dafl_core.storage.schema import State, encode_json
 from dafl_core.storage.store import get_default_store
 from dafl_core.storage.sweep_results import (
+    RECORDED_RESULTS_DIRECTORY,
     SweepResults,
     collect_sweep_results,
-    write_recorded_results,
 )
 from dafl_core.teachers.loading import load_teacher
 from scripts.preview_grid import compute_preview_grid
@@ -166,7 +166,8 @@ def record_sweep(values: dict[str, Any]) -> SweepResults:
         eval_name=f"{values['eval']} test" if "eval" in values else results.eval_name,
         scores=[replace(trial, run=None) for trial in results.scores],
     )
-    write_recorded_results(portable_results)
+    path = RECORDED_RESULTS_DIRECTORY / f"{results.kind}-{results.teacher}.json"
+    path.write_text(encode_json(portable_results) + "\n", encoding="utf-8")
     return results
 
 
@@ -190,7 +191,8 @@ def record_previews() -> None:
             onehots=ONEHOTS,
             update_count=update_count,
         )
-        print(write_preview_grid(recipe, teacher, grid), flush=True)
+        np.savez_compressed(path := PREVIEWS_DIRECTORY / f"{recipe}-{teacher}.npz", **vars(grid))
+        print(path, flush=True)
 
 
 COMMANDS: dict[str, Callable[[], None]] = {

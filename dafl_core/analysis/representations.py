@@ -6,10 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dafl_core.analysis.filter_matching import (
-    match_layers,
-    select_spaced_indices,
-)
+from dafl_core.analysis.filter_matching import match_layers, select_spaced_indices
 from dafl_core.evaluation.class_statistics import EXAMPLE_SIDE, create_thumbnails
 from dafl_core.evaluation.similarity import compute_cosine_similarity
 from dafl_core.models.classifier import Classifier

@@ -15,12 +15,7 @@ from typing import TYPE_CHECKING
 from dafl_core import pipeline
 from dafl_core.config.budgets import needs_sized_budget
 from dafl_core.config.run_config import RunConfig
-from dafl_core.errors import (
-    DaflError,
-    Message,
-    describe_os_error,
-    summarize_exception,
-)
+from dafl_core.errors import DaflError, Message, describe_os_error, summarize_exception
 from dafl_core.storage.job_directory import check_output_directory
 from dafl_core.storage.run import Run
 from dafl_core.storage.schema import Progress, RunProfile, Stage, State, Status
@@ -109,13 +104,9 @@ def profile_run(
         pipeline.preserve_caller_rng(config),
     ):
         prepared = pipeline.prepare_run(store, config)
-        if config.searches_student:
-            return (
-                pipeline.check_speedup(prepared, config.speedup)
-                if config.speedup
-                else prepared.profile
-            )
-        if not measures_latency or config.keeps_teacher:
+        if config.speedup:
+            return pipeline.check_speedup(prepared, config.speedup)
+        if not measures_latency or prepared.profile.is_student_teacher:
             return prepared.profile
         return pipeline.measure_planned_latencies(prepared, config)
 

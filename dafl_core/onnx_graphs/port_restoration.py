@@ -11,11 +11,7 @@ from dafl_core.onnx_graphs.graph_input import GraphInput
 from dafl_core.onnx_graphs.layers import list_node_inputs, list_required_nodes, remove_unused_nodes
 from dafl_core.onnx_graphs.legacy_operators import DEFAULT_DOMAINS, get_opset
 from dafl_core.onnx_graphs.resizing import accepts_any_size, replace_input
-from dafl_core.onnx_graphs.session import (
-    ONNX_INPUT_NAME,
-    ONNX_OUTPUT_NAME,
-    format_output_name,
-)
+from dafl_core.onnx_graphs.session import ONNX_INPUT_NAME, ONNX_OUTPUT_NAME, format_output_name
 from dafl_core.storage.schema import TeacherInterface, TensorSpec
 
 ACTIVATION_OPERATORS = {"softmax": "Softmax", "log_softmax": "LogSoftmax", "sigmoid": "Sigmoid"}

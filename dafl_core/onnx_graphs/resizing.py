@@ -7,11 +7,7 @@ from onnx import helper, numpy_helper
 from dafl_core.config.metadata import Resolution
 from dafl_core.errors import DaflError
 from dafl_core.onnx_graphs.layers import keep_outputs, remove_unused_nodes
-from dafl_core.onnx_graphs.session import (
-    ONNX_INPUT_NAME,
-    ONNX_OUTPUT_NAME,
-    create_onnx_predictor,
-)
+from dafl_core.onnx_graphs.session import ONNX_INPUT_NAME, ONNX_OUTPUT_NAME, create_onnx_predictor
 
 _RESIZED_NAME, _SCALES_NAME = "resized_pixels", "resize_scales"
 _STEPS_PER_SIDE, _MIN_SIDE_RATIO = 14, 0.4

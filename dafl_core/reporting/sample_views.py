@@ -5,10 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from markupsafe import Markup
 
-from dafl_core.evaluation.class_statistics import (
-    center_class_means,
-    compute_class_mean_correlation,
-)
+from dafl_core.evaluation.class_statistics import center_class_means, compute_class_mean_correlation
 from dafl_core.evaluation.metrics import (
     compute_class_accuracy,
     compute_effective_classes,
@@ -19,12 +16,7 @@ from dafl_core.reporting import html, palette
 from dafl_core.reporting.colormaps import apply_diverging_colormap, normalize_brightness
 from dafl_core.reporting.i18n import Translator
 from dafl_core.reporting.svg_charts import build_class_accuracy_chart, build_histogram
-from dafl_core.storage.arrays import (
-    Predictions,
-    RealClassMeans,
-    Snapshot,
-    read_optional_arrays,
-)
+from dafl_core.storage.arrays import Predictions, RealClassMeans, Snapshot, read_optional_arrays
 from dafl_core.storage.run import Run
 from dafl_core.storage.schema import Event
 

@@ -1,9 +1,8 @@
 """Recorded previews: what a generator produces on a grid of loss weights, without a student."""
 
 import shlex
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 import numpy as np
 
@@ -45,13 +44,6 @@ def read_preview_grid(recipe: str, teacher: str) -> PreviewGrid | None:
         with np.load(path) as arrays:
             return PreviewGrid(**arrays)
     return None
-
-
-def write_preview_grid(recipe: str, teacher: str, grid: PreviewGrid) -> Path:
-    PREVIEWS_DIRECTORY.mkdir(exist_ok=True)
-    path = PREVIEWS_DIRECTORY / f"{recipe}-{teacher}.npz"
-    np.savez_compressed(path, **{item.name: getattr(grid, item.name) for item in fields(grid)})
-    return path
 
 
 def find_recorded_sweep(config: RunConfig) -> SweepResults | None:

@@ -11,10 +11,10 @@ from msgspec import Struct, field
 from dafl_core.config.bundled import ASSETS_DIRECTORY
 from dafl_core.errors import Message
 from dafl_core.storage.quality_warnings import list_run_warnings
-from dafl_core.storage.schema import BaselineResult, State, decode_json, encode_json
+from dafl_core.storage.schema import BaselineResult, State, decode_json
 from dafl_core.storage.sweep import Sweep
 
-_RECORDED_RESULTS_DIRECTORY = ASSETS_DIRECTORY / "experiments"
+RECORDED_RESULTS_DIRECTORY = ASSETS_DIRECTORY / "experiments"
 
 
 class TrialResult(Struct, frozen=True, kw_only=True):
@@ -131,11 +131,6 @@ def collect_sweep_results(sweep: Sweep) -> SweepResults | None:
 
 def read_recorded_results(kind: str) -> list[SweepResults]:
     """The results of `kind` that ship with the package, MNIST teachers first."""
-    paths = _RECORDED_RESULTS_DIRECTORY.glob(f"{kind}-*.json")
+    paths = RECORDED_RESULTS_DIRECTORY.glob(f"{kind}-*.json")
     results = (decode_json(path.read_bytes(), SweepResults) for path in paths)
     return sorted(results, key=lambda item: (not item.teacher.startswith("mnist"), item.teacher))
-
-
-def write_recorded_results(results: SweepResults) -> None:
-    path = _RECORDED_RESULTS_DIRECTORY / f"{results.kind}-{results.teacher}.json"
-    path.write_text(encode_json(results) + "\n", encoding="utf-8")

@@ -6,10 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from dafl_core.analysis.filter_matching import (
-    match_layers,
-    select_spaced_indices,
-)
+from dafl_core.analysis.filter_matching import match_layers, select_spaced_indices
 from dafl_core.evaluation.similarity import compute_cosine_similarity, solve_assignment
 from dafl_core.models.classifier import Classifier
 

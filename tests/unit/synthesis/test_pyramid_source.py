@@ -8,10 +8,7 @@ from dafl_core.models.resolution import select_crop_shape
 from dafl_core.storage.arrays import Samples, read_arrays
 from dafl_core.storage.run import PHOTOGRAPH_RUNS
 from dafl_core.synthesis.augmentation import apply_random_crop
-from tests.helpers.photographs import (
-    create_residual_network,
-    save_photograph_teacher,
-)
+from tests.helpers.photographs import create_residual_network, save_photograph_teacher
 from tests.helpers.training import (
     are_states_equal,
     build_trainer,

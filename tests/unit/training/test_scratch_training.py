@@ -9,10 +9,7 @@ from dafl_core.models.hooks import HookPoint, capture_activations
 from dafl_core.synthesis.augmentation import apply_flip_and_shift
 from dafl_core.training.teacher_forcing import compute_forcing_masks, force_block_outputs
 from tests.helpers.photographs import create_gratings, save_photograph_teacher
-from tests.helpers.training import (
-    distill_in_process,
-    measure_accuracy,
-)
+from tests.helpers.training import distill_in_process, measure_accuracy
 
 
 def test_forcing_replaces_the_next_input_but_not_the_matched_output():
