@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dafl_core.models.cpu_kernels import compute_channel_moments
+from dafl_core.models.channel_moments import compute_channel_moments
 
 type LossTerms = dict[str, Tensor]
 

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from dafl_core.compression.pruning_groups import PruningGroup
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.cpu_kernels import forward_with_fast_kernels
 from dafl_core.models.device import to_highest_precision
 from dafl_core.models.hooks import move_channels_last
 
@@ -197,7 +196,7 @@ def _iterate_input_gradients(
         with ExitStack() as stack, torch.enable_grad():
             for name, layer in layers.items():
                 stack.enter_context(layer.register_forward_pre_hook(partial(isolate_input, name)))
-            logits = forward_with_fast_kernels(teacher, batch.clone().requires_grad_())
+            logits = teacher(batch.clone().requires_grad_())
         direction = torch.randn_like(logits)
         if not teacher.is_multi_label:
             direction -= direction.mean(dim=1, keepdim=True)

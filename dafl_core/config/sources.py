@@ -31,7 +31,6 @@ SHIFT_AUGMENTATION = AugmentationConfig(uses_flip_and_shift=True)
 class SourceConfig:
     """The values that every source has."""
 
-    kind: ClassVar[str]  # the stored name
     uses_generator: ClassVar[bool] = False  # whether --alpha, --beta and --onehot apply
     requires_images: ClassVar[bool] = False
     requires_labels: ClassVar[bool] = False
@@ -53,8 +52,6 @@ class SourceConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class RandomProceduralSourceConfig(SourceConfig):
-    kind: ClassVar[str] = "random_procedural"
-
     replay_fraction: float = 0.65
     augmentation: AugmentationConfig = AugmentationConfig(affine_strength=0.4, elastic_strength=1)
 
@@ -81,8 +78,6 @@ class GuidedSourceConfig(SourceConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class GuidedProceduralSourceConfig(RandomProceduralSourceConfig, GuidedSourceConfig):
-    kind: ClassVar[str] = "guided_procedural"
-
     latent_noise_std: float = 0.35
     candidates_per_sample: int = 6  # rendered at a restart, to choose the initial latents
     discarded_fraction: float = 0.25  # of a restart interval, before images enter the pool
@@ -90,7 +85,6 @@ class GuidedProceduralSourceConfig(RandomProceduralSourceConfig, GuidedSourceCon
 
 @dataclass(frozen=True, kw_only=True)
 class PyramidSourceConfig(GuidedSourceConfig):
-    kind: ClassVar[str] = "pyramid"
     image_domain: ClassVar[ImageDomain] = ImageDomain.PHOTOGRAPHS
 
     warmup_fraction: float = 0.27
@@ -125,7 +119,6 @@ NO_BATCH_NORM_PYRAMID = PyramidSourceConfig(
 
 @dataclass(frozen=True, kw_only=True)
 class ConvolutionalSourceConfig(SourceConfig):
-    kind: ClassVar[str] = "convolutional"
     uses_generator: ClassVar[bool] = True
 
     update_interval: int = 3
@@ -141,7 +134,6 @@ class ConvolutionalSourceConfig(SourceConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DcganSourceConfig(SourceConfig):
-    kind: ClassVar[str] = "dcgan"
     uses_generator: ClassVar[bool] = True
 
     update_interval: int = 1
@@ -152,7 +144,6 @@ class DcganSourceConfig(SourceConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class InversionSourceConfig(SourceConfig):
-    kind: ClassVar[str] = "inversion"
     requires_batch_norm: ClassVar[bool] = True
 
     update_interval: int = 2
@@ -168,14 +159,11 @@ class InversionSourceConfig(SourceConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class NoiseSourceConfig(SourceConfig):
-    kind: ClassVar[str] = "noise"
-
     replay_fraction: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetSourceConfig(SourceConfig):
-    kind: ClassVar[str] = "dataset"
     requires_images: ClassVar[bool] = True
 
     replay_capacity: int = sys.maxsize  # as many as the device holds
@@ -183,5 +171,4 @@ class DatasetSourceConfig(SourceConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class LabeledDatasetSourceConfig(DatasetSourceConfig):
-    kind: ClassVar[str] = "labeled_dataset"
     requires_labels: ClassVar[bool] = True

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,6 @@ from dafl_core.config.limits import MAX_RESIDENT_IMAGE_BYTES
 from dafl_core.config.recipes import TrainerConfig
 from dafl_core.errors import DaflError, Message, summarize_exception
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.cpu_kernels import forward_with_fast_kernels
 from dafl_core.models.device_check import verify_device
 
 _GPU_TYPES = ("cuda", "mps")  # in the order that `auto` tries them
@@ -28,7 +27,7 @@ _MAX_PREFETCH_FLOPS = 1.5e8
 class DeviceConfig:
     device: torch.device
     dtype: torch.dtype  # of autocast and of Muon's iteration; the weights stay float32
-    fast_kernels: bool  # channels-last, autocast and substituted operators
+    fast_kernels: bool  # channels-last and autocast
     batch_size: int
     prefetch_enabled: bool  # a second thread prepares batches while the student trains
 
@@ -40,9 +39,9 @@ class DeviceConfig:
 
     def compute_logits(self, model: Classifier, images: Tensor) -> Tensor:
         """The forward pass of training: [N, C, H, W] pixels to [N, K] float32 logits."""
-        if self.fast_kernels:
-            return forward_with_autocast(model, images, self.dtype)
-        logits: Tensor = model(images)
+        is_reduced = self.dtype != torch.float32
+        with torch.autocast(self.device.type, self.dtype) if is_reduced else nullcontext():
+            logits: Tensor = model(images)
         return logits
 
 
@@ -157,14 +156,6 @@ def prefer_channels_last(model: Classifier) -> None:
             model(model.create_dummy_input(2))
     except RuntimeError:
         model.set_memory_format(torch.contiguous_format)
-
-
-def forward_with_autocast(model: Classifier, images: Tensor, dtype: torch.dtype) -> Tensor:
-    """float32 logits, computed in `dtype`."""
-    if dtype == torch.float32:
-        return forward_with_fast_kernels(model, images)
-    with torch.autocast(model.device.type, dtype):
-        return forward_with_fast_kernels(model, images)
 
 
 def _find_device_failure(device: torch.device) -> str | None:

@@ -5,13 +5,12 @@ import torch
 
 from dafl_core.data.batching import PredictFunction, create_batched_predictor
 from dafl_core.models.classifier import Classifier
-from dafl_core.models.cpu_kernels import forward_with_fast_kernels
 
 
 def create_torch_predictor(model: Classifier) -> PredictFunction:
     @torch.no_grad()
     def forward(pixels: np.ndarray) -> np.ndarray:
         images = torch.from_numpy(pixels).to(model.device)
-        return forward_with_fast_kernels(model, images).cpu().numpy()
+        return np.asarray(model(images).cpu())
 
     return create_batched_predictor(forward)

@@ -42,11 +42,7 @@ class ActivationRecorder(TorchFunctionMode):
         self.calls: deque[tuple[str, Tensor]] = deque(maxlen=call_count)
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if (name := getattr(func, "__name__", "")) in _CANDIDATE_NAMES:

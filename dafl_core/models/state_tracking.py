@@ -1,6 +1,5 @@
 """Finds the tensors that a function updates in place, so that its effects can be undone."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,11 +29,7 @@ class StateTracker(TorchDispatchMode):
         self._snapshots: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         for tensor in self._register_storages((args, kwargs)):
             view = tensor.new_empty(0).set_(tensor.untyped_storage())

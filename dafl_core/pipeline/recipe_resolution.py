@@ -11,7 +11,7 @@ from dafl_core.config.metadata import ImageShape
 from dafl_core.config.recipes import RECIPES, Recipe, override_recipe
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError, summarize_exception
-from dafl_core.synthesis.factory import SOURCE_CLASSES
+from dafl_core.synthesis.factory import SOURCES
 
 _MAX_SMALL_INPUT_SIDE, _MAX_SHALLOW_LAYER_COUNT = 64, 9
 
@@ -89,7 +89,8 @@ def _select_source_values(
 
 def encode_recipe(recipe: Recipe) -> dict[str, Any]:
     sections = asdict(recipe)
-    sections["source"]["kind"] = recipe.source.kind
+    kinds = {config_class: kind for kind, (config_class, _) in SOURCES.items()}
+    sections["source"]["kind"] = kinds[type(recipe.source)]
     return sections
 
 
@@ -98,13 +99,14 @@ def continue_recipe(stored: Mapping[str, Any], previous: Recipe, current: Recipe
 
     `previous` and `current` are today's resolutions of the parent's config and of this run's.
     """
-    classes = {config_class.kind: config_class for config_class in SOURCE_CLASSES}
     sections = {}
     try:
         for name, config in vars(current).items():
             old = getattr(previous, name)
             if type(old) is type(config):
-                config_class = classes[stored[name]["kind"]] if name == "source" else type(config)
+                config_class = (
+                    SOURCES[stored[name]["kind"]][0] if name == "source" else type(config)
+                )
                 kept = msgspec.convert(stored[name], config_class)
                 changes = {k: v for k, v in vars(config).items() if v != getattr(old, k)}
                 config = replace(kept, **{k: v for k, v in changes.items() if k in vars(kept)})

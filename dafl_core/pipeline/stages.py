@@ -45,7 +45,7 @@ def distill_student(
                 frontier = _search_frontier(setup, setup.constraint, sensitivity, monitor)
             if frontier.selected:
                 student = sensitivity.create_student(frontier.selected)
-            with setup.budget.pause_timer():
+            with setup.budget.run_timer(is_running=False):
                 on_selected(student, frontier)
         DistillationTrainer(student, setup.source, setup.recipe, setup.budget).train(monitor)
     return student

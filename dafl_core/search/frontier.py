@@ -1,7 +1,6 @@
 """Stage 3: combines precisions, resolutions, blocks and widths into a frontier of candidates."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,16 +15,6 @@ from dafl_core.storage.schema import CandidateSpec, FrontierPoint
 _REMOVED_BLOCK_COUNTS = (*range(9), 10, 12, 16)
 
 
-@dataclass(frozen=True)
-class _Network:
-    """The teacher with some blocks and channels removed."""
-
-    removed_blocks: tuple[str, ...]
-    widths: np.ndarray
-    costs: np.ndarray
-    logit_error: float
-
-
 def search_frontier(
     sensitivity: Sensitivity, precisions: Mapping[str, PrecisionProfile], config: SearchConfig
 ) -> list[FrontierPoint]:
@@ -37,16 +26,17 @@ def search_frontier(
     cost_model = CostModel(ranking.teacher, space.groups, space.fixed_widths)
     for precision, profile in precisions.items():
         points = []
-        for network in _iterate_networks(sensitivity, cost_model, profile, config):
-            flop_ratio, parameter_ratio, latency_ratio = network.costs.tolist()
+        networks = _iterate_networks(sensitivity, cost_model, profile, config)
+        for blocks, widths, costs, network_error in networks:
+            flop_ratio, parameter_ratio, latency_ratio = costs.tolist()
             is_pruned = parameter_ratio < 1
             for resolution, error in sensitivity.resolution_errors.items():
                 spec = CandidateSpec(
                     model="pruned" if is_pruned else "teacher",
                     precision=precision,
                     resolution=resolution,
-                    removed_blocks=network.removed_blocks,
-                    widths=tuple(network.widths.tolist()) if is_pruned else (),
+                    removed_blocks=blocks,
+                    widths=tuple(widths.tolist()) if is_pruned else (),
                 )
                 scale = sensitivity.resolution_flop_ratios[resolution]
                 points.append(
@@ -55,7 +45,7 @@ def search_frontier(
                         flop_ratio=scale * flop_ratio,
                         parameter_ratio=parameter_ratio,
                         latency_ratio=scale * latency_ratio * profile.latency_ratio,
-                        logit_error=profile.logit_error + network.logit_error + error,
+                        logit_error=profile.logit_error + network_error + error,
                     )
                 )
         frontier += list_pareto_points(points, lambda p: max(get_costs(p) / space.max_costs))
@@ -65,7 +55,8 @@ def search_frontier(
 
 def _iterate_networks(
     sensitivity: Sensitivity, cost_model: CostModel, profile: PrecisionProfile, config: SearchConfig
-) -> Iterator[_Network]:
+) -> Iterator[tuple[tuple[str, ...], np.ndarray, np.ndarray, float]]:
+    """The removed blocks, the widths, the costs and the error of each pruned teacher."""
     network, fractions = sensitivity.ranking.teacher.network, profile.latency_fractions
     layers = {block: get_block_modules(network, block) for block in sensitivity.block_errors}
     error_to_saving_ratios = {
@@ -80,7 +71,7 @@ def _iterate_networks(
         for widths, error in _iterate_widths(sensitivity, model):
             error += config.min_pruning_error * bool((widths < model.widths).any())
             error = depth_error + config.width_error_factor * error
-            yield _Network(blocks, widths, model.predict_costs(widths), error)
+            yield blocks, widths, model.predict_costs(widths), error
 
 
 def _iterate_widths(

@@ -13,18 +13,19 @@ from dafl_core.synthesis.sources.noise import NoiseSource
 from dafl_core.synthesis.sources.pyramid import PyramidSource
 from dafl_core.synthesis.sources.random_procedural import RandomProceduralSource
 
-SOURCE_CLASSES: dict[type[sources.SourceConfig], type[ImageSource[Any]]] = {
-    sources.PyramidSourceConfig: PyramidSource,
-    sources.GuidedProceduralSourceConfig: GuidedProceduralSource,
-    sources.RandomProceduralSourceConfig: RandomProceduralSource,
-    sources.ConvolutionalSourceConfig: ConvolutionalSource,
-    sources.DcganSourceConfig: DcganSource,
-    sources.InversionSourceConfig: InversionSource,
-    sources.NoiseSourceConfig: NoiseSource,
-    sources.DatasetSourceConfig: DatasetSource,
-    sources.LabeledDatasetSourceConfig: DatasetSource,
+# By the name that a run's recipe stores.
+SOURCES: dict[str, tuple[type[sources.SourceConfig], type[ImageSource[Any]]]] = {
+    "pyramid": (sources.PyramidSourceConfig, PyramidSource),
+    "guided_procedural": (sources.GuidedProceduralSourceConfig, GuidedProceduralSource),
+    "random_procedural": (sources.RandomProceduralSourceConfig, RandomProceduralSource),
+    "convolutional": (sources.ConvolutionalSourceConfig, ConvolutionalSource),
+    "dcgan": (sources.DcganSourceConfig, DcganSource),
+    "inversion": (sources.InversionSourceConfig, InversionSource),
+    "noise": (sources.NoiseSourceConfig, NoiseSource),
+    "dataset": (sources.DatasetSourceConfig, DatasetSource),
+    "labeled_dataset": (sources.LabeledDatasetSourceConfig, DatasetSource),
 }
 
 
 def create_source(config: sources.SourceConfig, context: SynthesisContext) -> ImageSource[Any]:
-    return SOURCE_CLASSES[type(config)](config, context)
+    return dict(SOURCES.values())[type(config)](config, context)

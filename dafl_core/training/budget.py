@@ -23,21 +23,18 @@ class TrainingBudget:
         return self._accumulated_seconds + time.perf_counter() - self._start_time
 
     @contextmanager
-    def run_timer(self) -> Iterator[None]:
-        self._start_time = time.perf_counter()
-        try:
-            yield
-        finally:
-            self._accumulated_seconds, self._start_time = self.seconds, None
-
-    @contextmanager
-    def pause_timer(self) -> Iterator[None]:
+    def run_timer(self, is_running: bool = True) -> Iterator[None]:
+        """Starts or stops the timer, and restores its state on exit."""
         was_running = self._start_time is not None
-        self._accumulated_seconds, self._start_time = self.seconds, None
+        self._set_timer(is_running)
         try:
             yield
         finally:
-            self._start_time = time.perf_counter() if was_running else None
+            self._set_timer(was_running)
+
+    def _set_timer(self, is_running: bool) -> None:
+        self._accumulated_seconds = self.seconds
+        self._start_time = time.perf_counter() if is_running else None
 
     def get_fraction(self, step: int) -> float:
         """The used fraction of the budget after `step` steps, from 0 to 1."""

@@ -100,5 +100,5 @@ class StageMonitor:
     def _send(self, progress: Progress) -> None:
         self.progress = progress
         self._next_report_seconds = progress.seconds + self._recipe.trainer.report_seconds
-        with self.budget.pause_timer():
+        with self.budget.run_timer(is_running=False):
             self._on_progress(progress)

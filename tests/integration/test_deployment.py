@@ -159,7 +159,7 @@ def test_searched_student_has_the_flops_and_keeps_the_accuracy(
     monkeypatch.setattr("dafl_core.search.search_space.list_resolutions", lambda own: [own])
     options = photographs.save_onnx_teacher(tmp_path) if is_onnx else options
     summary = dafl_core.distill(
-        **options, speedup=3, precision="float32", steps=60, eval="test.npz"
+        **options, speedup=2, precision="float32", steps=60, eval="test.npz"
     )
     run = store.open_run(summary.run)
     frontier, flop_ratio = (
@@ -167,10 +167,9 @@ def test_searched_student_has_the_flops_and_keeps_the_accuracy(
         run.profile.student.flops / run.profile.teacher.flops,
     )
     (selected,) = (point for point in frontier.points if point.spec == frontier.selected)
-    assert flop_ratio <= 1 / (0.99 * 3) and selected.spec.removed_blocks
+    assert flop_ratio <= 1 / (0.99 * 2) and selected.spec.removed_blocks
     assert (selected.flop_ratio, selected.measured_latency_ratio) == pytest.approx([flop_ratio] * 2)
-    print("ACC", summary.accuracy, run.profile.initial_accuracy, selected)
-    assert summary.steps == 60 and summary.accuracy > 0.9
+    assert summary.steps == 60 and summary.accuracy > 0.95
     assert {point.spec.model for point in frontier.points} == {"teacher", "pruned", "student"}
 
     continued = dafl_core.resume(summary, steps=2, **{} if is_onnx else {"arch": options["arch"]})

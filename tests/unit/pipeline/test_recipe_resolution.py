@@ -31,6 +31,10 @@ def resolve(side=32, layer_count=20, prefers_scenes=True, student=HALF, **option
     return resolve_recipe(RunConfig(**options), teacher, student)
 
 
+def get_kind(recipe):
+    return encode_recipe(recipe)["source"]["kind"]
+
+
 def store_recipe(recipe):
     return json.loads(json.dumps(encode_recipe(recipe)))
 
@@ -46,7 +50,7 @@ def store_recipe(recipe):
 )
 def test_teacher_selects_the_recipe(teacher, kind, relative_rate, allocates_widths):
     recipe = resolve(**teacher)
-    assert (recipe.source.kind, recipe.search.allocates_widths) == (kind, allocates_widths)
+    assert (get_kind(recipe), recipe.search.allocates_widths) == (kind, allocates_widths)
     assert recipe.optimizer.relative_learning_rate == relative_rate
 
 
@@ -76,8 +80,8 @@ def test_stored_recipe_round_trips(name):
 
 def test_continued_run_keeps_the_stored_source_unless_it_names_another_recipe():
     stored, today = store_recipe(resolve(prefers_scenes=False)), resolve()
-    assert continue_recipe(stored, today, today).source.kind == "guided_procedural"
-    assert continue_recipe(stored, today, resolve(recipe="noise")).source.kind == "noise"
+    assert get_kind(continue_recipe(stored, today, today)) == "guided_procedural"
+    assert get_kind(continue_recipe(stored, today, resolve(recipe="noise"))) == "noise"
     with pytest.raises(dafl_core.DaflError, match="recipe cannot be read"):
         continue_recipe(stored | {"trainer": {"temperature": "high"}}, today, today)
 
