@@ -28,8 +28,8 @@ def analyze_representations(
     real_images: np.ndarray | None,
 ) -> tuple[RepresentationAnalysis, list[LayerComparison]]:
     """Images are uint8 [N, C, H, W]. Layers are compared on `real_images` if they are given."""
-    probe_images = generated_images if real_images is None else real_images
-    pixels = _convert_to_pixels(probe_images, teacher.device)
+    analyzed_images = generated_images if real_images is None else real_images
+    pixels = _convert_to_pixels(analyzed_images, teacher.device)
     untrained_student = copy.deepcopy(student)
     reset_parameters(untrained_student.network)
     comparisons = match_layers(
@@ -50,7 +50,7 @@ def analyze_representations(
 
     analysis = RepresentationAnalysis(
         layer_names=np.array(list(comparisons), str),
-        gallery_images=create_thumbnails(probe_images[:_GALLERY_SIZE], EXAMPLE_SIDE),
+        gallery_images=create_thumbnails(analyzed_images[:_GALLERY_SIZE], EXAMPLE_SIDE),
         gallery_logits=np.array(
             [model(pixels[:_GALLERY_SIZE]).cpu().numpy() for model in (teacher, student)]
         ),

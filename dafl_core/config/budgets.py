@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 # With fewer steps than this, a student is usually far from its teacher.
 MIN_USEFUL_STEPS = 300
-MIN_CALIBRATED_STEPS = 100  # for a student that was pruned on learned images
+MIN_CALIBRATED_STEPS = 100  # for a student that was pruned on synthesized images
 _DEFAULT_STEPS = 1000
 _MAX_DEFAULT_SECONDS = 900
 

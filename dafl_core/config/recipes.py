@@ -19,6 +19,7 @@ class SearchConfig:
     # Forward FLOPs for each second of the budget; calibration then takes a tenth of it on a CPU.
     calibration_flops_per_second: float = 2e9
     calibration_images_per_step: int = 4
+    min_calibration_count: int = 16
     # The error on real images after training, for each unit of error on generated ones before it.
     depth_error_factor: float = 0.8
     width_error_factor: float = 1.2

@@ -125,7 +125,7 @@ def select_cpu_batch_size(teacher_flops: int) -> int:
 
 
 def get_replay_bytes(device: torch.device) -> int:
-    """The memory that a replay buffer may take."""
+    """The memory that a split of the image pool may take."""
     if device.type != "cuda":
         return MAX_RESIDENT_IMAGE_BYTES
     total_bytes: int = torch.cuda.get_device_properties(device).total_memory

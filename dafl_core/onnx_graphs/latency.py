@@ -19,7 +19,7 @@ from dafl_core.onnx_graphs.layers import get_layer_name, get_layer_widths
 from dafl_core.onnx_graphs.session import create_session
 from dafl_core.storage.schema import LatencySetting, LayerTiming
 
-# Graphs take turns in rounds, so that a change of the machine's speed affects all alike.
+# Graphs are interleaved in rounds, so that a change of the machine's speed affects all alike.
 _MIN_ROUND_COUNT = 9
 _MIN_ROUND_SECONDS = 0.01
 _PROFILED_CALL_COUNT = 6

@@ -20,7 +20,7 @@ def create_image_splits(
 ) -> ImageSplits:
     """Without `keeps_calibration`, that split is sampled again from the training images."""
     pool, shape = source.pool, source.teacher.input_shape
-    if not keeps_calibration:
+    if not (keeps_calibration and pool.calibration):
         source.fill_calibration_split(get_stored_count(shape))
     source.fill_held_out_split(get_stored_count(shape))
     return ImageSplits(

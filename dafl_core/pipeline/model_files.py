@@ -84,7 +84,7 @@ def get_image_splits(run: Run) -> ImageSplits:
         return images
     if run.config.uses_custom_factory:
         raise DaflError(
-            t"Run {run.id} has no images for calibrating int8, and learning them would execute "
+            t"Run {run.id} has no images for calibrating int8, and generating them would execute "
             t"your code. Continue the run with --precision int8."
         )
     images = pipeline.synthesize_calibration_images(

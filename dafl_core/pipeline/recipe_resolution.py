@@ -12,6 +12,7 @@ from dafl_core.config.recipes import RECIPES, Recipe, override_recipe
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError, summarize_exception
 from dafl_core.synthesis.factory import SOURCES
+from dafl_core.synthesis.image_pool import get_stored_count
 
 _MAX_SMALL_INPUT_SIDE, _MAX_SHALLOW_LAYER_COUNT = 64, 9
 
@@ -62,6 +63,8 @@ def resolve_recipe(config: RunConfig, teacher: TeacherProfile, student: StudentP
         values["relative_learning_rate"] = 0.7 if has_small_input else 0.3
     if is_large:  # a report copies all weights, and the images change slowly
         values |= {"report_seconds": 2.0, "max_snapshot_overhead": 0.005}
+    if is_searched:  # the same images calibrate int8
+        values["min_calibration_count"] = max(16, get_stored_count(teacher.input_shape))
     if config.keeps_teacher:
         values |= {"warmup_fraction": 1.0, "is_enabled": False}
     values |= config.recipe_overrides | {"init": student.init}

@@ -158,7 +158,7 @@ class RunRecorder:
     def write_image_splits(self, *, is_required: bool) -> None:
         """`fast` has them at no cost. Another recipe's are synthesized if `is_required`."""
         inputs, splits = self._inputs, self._image_splits
-        if self.prepared.setup.timer:
+        if self.prepared.setup.timer and not self._pool.calibration.count_images(ImageOrigin.REAL):
             # The exported file is then quantized exactly as the one that the search timed.
             own_splits = create_image_splits(self._source, keeps_calibration=True)
             splits = copy.replace(splits or own_splits, calibration=own_splits.calibration)

@@ -31,7 +31,7 @@ class RunRow:
     label: str  # as in the charts
     state_label: str
     eval_id: str  # of the images that `summary.accuracy` is from; empty if unknown
-    warning: str  # its error and the verdict's warnings; empty for a good student
+    warning: str  # its error and the quality warnings; empty for a good student
 
     @property
     def is_active(self) -> bool:

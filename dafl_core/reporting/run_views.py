@@ -157,12 +157,12 @@ def format_run_summary(run: Run, translate: Translator) -> str:
 
 
 def list_run_messages(run: Run) -> list[Message]:
-    """The run's error and the verdict's warnings, each once: a missed target is both."""
+    """The run's error and the quality warnings, each once: a missed target is both."""
     return list(dict.fromkeys(filter(None, [run.status.message, *list_run_warnings(run)])))
 
 
 def build_run_warnings(run: Run, translate: Translator) -> list[Markup]:
-    """At most one notice, for an early end, an error and the verdict's warnings."""
+    """At most one notice, for an early end, an error and the quality warnings."""
     text = format_run_warnings(run, list_run_messages(run), translate)
     return [html.build_notice(text, warning=True)] if text else []
 

@@ -99,7 +99,7 @@ def build_samples_gallery(
     """One column for each class in `snapshot.classes[class_slice]`."""
     labels = [class_names[index] for index in snapshot.classes[class_slice]]
     rows: list[html.GalleryRow] = [("", labels)]
-    for row_index in range(row_count):
+    for row_index in range(min(row_count, snapshot.examples.shape[1])):
         images = snapshot.examples[class_slice, row_index]
         confidences = snapshot.confidence[class_slice, row_index]
         if show_confidence and row_index and np.isnan(confidences).all():

@@ -63,7 +63,7 @@ def measure_sensitivity(
             resolution_errors[resolution] = max(error, *resolution_errors.values())
             flop_ratios[resolution] = count_flops(model) / max(1, count_flops(teacher))
 
-    count = max(1, _BLOCK_PIXEL_COUNT // crops[0, 0].numel())
+    count = max(4, _BLOCK_PIXEL_COUNT // crops[0, 0].numel())
     images = convert_to_uint8(pool.calibration.select_images(count)).cpu().numpy()
     logits = predict_teacher(images)
     block_errors = {

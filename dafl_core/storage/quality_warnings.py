@@ -1,4 +1,4 @@
-"""The quality verdict on a run's student. It is derived on reading, so it covers every format."""
+"""The warnings about a run's student. They are derived on reading, so they cover every format."""
 
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import Message

@@ -13,7 +13,7 @@ from dafl_core.training.budget import TrainingBudget
 from dafl_core.training.monitor import StageMonitor
 from dafl_core.training.trainer import check_finite_losses
 
-_MIN_IMAGE_COUNT, _MAX_PIXEL_COUNT = 16, 2**22
+_MAX_PIXEL_COUNT = 2**22
 _CROPS_PER_SYNTHESIZED_IMAGE = 2
 
 
@@ -65,4 +65,4 @@ def _select_calibration_count(
         counts.append(config.calibration_flops_per_second * budget.max_seconds / image_flops)
     else:
         counts.append(config.calibration_images_per_step * (budget.max_steps or 0))
-    return max(_MIN_IMAGE_COUNT, int(min(counts)))
+    return max(config.min_calibration_count, int(min(counts)))

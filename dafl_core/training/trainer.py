@@ -117,6 +117,8 @@ class DistillationTrainer:
         monitor.start_stage(Stage.TRAINING)
         if is_same_model(self._target, self.student):
             # There is no error to correct, as when int8 and resizing give the speed-up.
+            if not self.source.pool.training:  # every run stores some images
+                self.prepare_batch(0)
             if not monitor.should_stop():
                 monitor.report({}, stage_fraction=1)
             return

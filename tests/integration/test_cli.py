@@ -140,7 +140,7 @@ def test_custom_factory_run_is_usable_without_its_source_files(
     np.savez(data := tmp_path / "digits.npz", images=mnist_subset[0], labels=mnist_subset[1])
     first = json.loads(
         invoke_cli(
-            "distill", "--teacher", weights, "--arch", f"{code}:DictOutput", "--steps", 20, "--json"
+            "distill", "--teacher", weights, "--arch", f"{code}:DictOutput", "--steps", 1, "--json"
         )[1]
     )
     weights.unlink()

@@ -14,6 +14,7 @@ from dafl_core.jobs.run_job import RunCallback
 from dafl_core.models.profiling import count_flops
 from dafl_core.onnx_graphs.session import create_onnx_predictor
 from dafl_core.search import constraints, timing
+from dafl_core.storage.arrays import ImageSplits, read_arrays
 from dafl_core.storage.run import DEMO_RUN, ModelFile, Run
 from tests.helpers import photographs
 from tests.helpers.app_testing import assert_no_exception, click_button, get_html, open_page
@@ -72,7 +73,7 @@ def test_speedup_student_is_scored_on_the_exported_file(options, tmp_path, invok
     assert evaluation.accuracy == baseline["accuracy"]
 
 
-def test_int8_run_without_labels_finishes_on_images_learned_as_crops(options):
+def test_int8_run_without_labels_finishes_on_images_synthesized_as_crops(options):
     options |= {"input_shape": (3, 160, 160), "precision": "int8", "eval": "none"}
     summary = dafl_core.distill(**options, steps=2)
     assert (summary.state, summary.message) == ("finished", "")
@@ -260,3 +261,24 @@ def test_int8_of_a_run_without_image_splits_synthesizes_them(store, tmp_path):
     app = open_page("deploy", run="old", lang="en", view="layers", file="teacher-int8-32")
     assert "Baseline without training, int8, 32 px: " in get_html(app)
     assert "<td>conv3</td><td>120</td>" in get_html(app)
+
+
+def test_non_finite_warmup_of_a_search_keeps_the_teacher(options):
+    summary = dafl_core.distill(**options, speedup=2, alpha=1e39, steps=3, eval="none")
+    assert summary.state == "failed" and "Lower --alpha" in summary.message
+    assert summary.student_parameters == summary.teacher_parameters and summary.student_bytes
+
+
+def test_search_on_real_images_stores_none_of_them(store, mnist_subset, monkeypatch):
+    monkeypatch.setattr(constraints, "select_by_speedup", lambda points, *_: points[-1])
+    np.savez("train.npz", images=np.pad(mnist_subset[0], [(0, 0), (2, 2), (2, 2)]))
+    settings = {"recipe": "real", "data": "train.npz", "init": "inherit", "precision": "float32"}
+    run = store.open_run(dafl_core.distill(**settings, speedup=1, steps=2, eval="none").run)
+    calibration = read_arrays(run, ImageSplits).calibration
+    assert len(calibration) == 256
+    assert set(map(bytes, calibration)).isdisjoint(map(bytes, np.load("train.npz")["images"]))
+
+
+def test_student_with_every_tensor_of_the_teacher_ends_without_a_step():
+    summary = dafl_core.distill(student="lenet5", steps=2)
+    assert (summary.state, summary.steps, summary.agreement) == ("finished", 0, 1)

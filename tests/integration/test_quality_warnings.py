@@ -32,7 +32,7 @@ def test_poor_student_has_a_warning_in_every_output(invoke_cli):
     assert dafl_core.list_runs()[0].warnings == [warning]
 
 
-def test_without_labels_the_verdict_rests_on_synthetic_images():
+def test_without_labels_the_warnings_follow_synthetic_images():
     (poor,) = dafl_core.sweep(student="0.05", steps=20, eval="none")
     (good,) = dafl_core.sweep(steps=budgets.MIN_USEFUL_STEPS, eval="none")
     assert "synthetic images that it did not train on" in poor.warnings[0]
@@ -40,7 +40,7 @@ def test_without_labels_the_verdict_rests_on_synthetic_images():
     assert good.synthetic_agreement > 0.8 > 0.6 > poor.synthetic_agreement
 
 
-def test_evaluations_are_stored_and_decide_the_verdict(tmp_path, mnist_subset):
+def test_evaluations_are_stored_and_decide_the_warnings(tmp_path, mnist_subset):
     (summary,) = dafl_core.sweep(steps=60, eval="none")
     assert "no labelled images were given" in summary.warnings[0]
     np.savez(tmp_path / "other.npz", images=mnist_subset[0], labels=mnist_subset[1])

@@ -160,7 +160,7 @@ def test_variants_override_what_their_names_say():
 
     assert list(get_variant_configs("comparison")) == ["noise", "dafl", "fast"]
     rows = get_variant_configs("comparison", train="MNIST", proxy="USPS")
-    assert {row: (s.data, s.requested_recipe.data_free) for row, s in rows.items() if s.data} == {
+    assert {row: (s.data, not s.trains_on_real_data) for row, s in rows.items() if s.data} == {
         "labels": ("MNIST", False),
         "real": ("MNIST", False),
         "proxy": ("USPS", True),

@@ -28,7 +28,7 @@ def measure_costs(teacher, student):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_each_removed_channel_is_the_cheapest_by_brute_force(seed):
+def test_each_removed_channel_has_the_least_error_by_brute_force(seed):
     torch.manual_seed(seed)
     factors = torch.randn(2, 2, 7, 12, dtype=torch.float64)
     moments, gradients = factors @ factors.mT

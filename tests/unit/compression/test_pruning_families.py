@@ -107,7 +107,7 @@ class ReversedChannels(nn.Module):
         return features.flip(1)
 
 
-def test_group_that_the_graph_would_miswire_is_left_whole():
+def test_group_whose_pruning_would_permute_channels_is_left_whole():
     torch.manual_seed(0)
     network = nn.Sequential(
         *(nn.Conv2d(3, 8, 3), ReversedChannels(), nn.Conv2d(8, 64, 3), nn.ReLU()),

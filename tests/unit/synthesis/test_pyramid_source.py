@@ -22,7 +22,7 @@ def options(tmp_path_factory):
     return save_photograph_teacher(tmp_path_factory.mktemp("teacher"))
 
 
-def learn_batch(options, **overrides):
+def synthesize_batch(options, **overrides):
     """The source, and the terms of its first and last update."""
     source = build_trainer(**options, **overrides).source
     source.generator_batch_size = 17
@@ -31,7 +31,7 @@ def learn_batch(options, **overrides):
 
 
 def test_images_fit_the_statistics_and_cover_the_classes(options):
-    source, first, last = learn_batch(options)
+    source, first, last = synthesize_batch(options)
     assert last["statistics"] < 0.5 * first["statistics"]
     images, logits = source.pool.sample_for_display(99)
     assert len(images) == 16  # one is held out
@@ -42,7 +42,7 @@ def test_images_fit_the_statistics_and_cover_the_classes(options):
 
 def test_each_weight_lowers_its_term(options):
     def measure_terms(**weights):
-        return learn_batch(options, **{"alpha": 0, "beta": 0, "onehot": 0} | weights)[2]
+        return synthesize_batch(options, **{"alpha": 0, "beta": 0, "onehot": 0} | weights)[2]
 
     baseline, unbalanced = measure_terms(), measure_terms(alpha=50)
     assert unbalanced["activation"] < baseline["activation"]

@@ -54,7 +54,7 @@ def test_replaced_loss_weights_equal_configured_ones(recipe, rgb_options):
     assert are_states_equal(actual.student.state_dict(), expected.student.state_dict())
 
 
-def test_class_quota_follows_beta_between_restarts():
+def test_target_class_loss_follows_beta_between_restarts():
     trainer = build_trainer(beta=0)
     for beta in (0, 2.5, 5, 0):
         trainer.source.loss_weights = {"onehot": 0, "activation": 0, "entropy": beta}
