@@ -1,25 +1,25 @@
 import gc
-from functools import cache
 
 import numpy as np
 import pytest
-from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import dafl_core
 from dafl_core.cli.parser import main
 from dafl_core.config.bundled import get_sample_path
 from dafl_core.jobs.process import GC_THRESHOLD
+from dafl_core.onnx_graphs import latency
 from dafl_core.pipeline import export_stage
 from dafl_core.search import timing
 from dafl_core.storage.store import RunStore
+from tests.helpers.fast_exports import cache_exports
 
 
 def pytest_configure():
     gc.set_threshold(GC_THRESHOLD)
-    # torch rebuilds this constant table for each export, which is half of a small network's time.
-    ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+    cache_exports()
     # No test asserts a speed, so none needs a precise timing.
     export_stage._FINAL_TIMING_SECONDS = timing._TIMING_SECONDS = 0
+    latency._MIN_ROUND_COUNT = 2
 
 
 @pytest.fixture(autouse=True)

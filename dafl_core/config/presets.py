@@ -5,7 +5,8 @@ from dataclasses import replace
 from dafl_core.config.run_config import RunConfig
 
 # Under `dafl` the three losses alone determine the images, so these presets show each one's effect.
-DEFAULT_PRESET = RunConfig(recipe="dafl", steps=1500)
+# In a longer run at β = 0, the generator may drift through enough classes to teach a good student.
+DEFAULT_PRESET = RunConfig(recipe="dafl", steps=700)
 PRESETS = {
     "paper": DEFAULT_PRESET,
     "collapse": replace(DEFAULT_PRESET, beta=0.0),

@@ -55,7 +55,7 @@ def read_bars(chart):
 
 def wait_until_finished(page):
     state = page.locator(".dafl-state")
-    expect(state).to_contain_text("Finished · 1,500 steps", timeout=_TRAINING_TIMEOUT_MS)
+    expect(state).to_contain_text("Finished · 700 steps", timeout=_TRAINING_TIMEOUT_MS)
 
 
 def download_file(page, name):
@@ -98,7 +98,6 @@ def check_compare_step(page):
     expect(page.locator(".dafl-table td:first-child")).to_have_text([re.compile("beta|β")])
     charts = page.locator(".dafl-comparison .dafl-panel", has_text="β=0").locator("svg")
     shares, accuracies = read_bars(charts.first), read_bars(charts.last)
-    # Over seeds, float32 and bfloat16, the worst class scores from 3% to 72%.
     assert min(accuracies) < 80 and shares[accuracies.index(min(accuracies))] < 2
 
 

@@ -17,7 +17,7 @@ def read_python_examples(page):
     text = (REPOSITORY_ROOT / "docs" / page).read_text("utf-8")
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
-    return [re.sub(r"seconds=\d+", "steps=3", example) for example in examples]
+    return [re.sub(r"seconds=\d+", "steps=1", example) for example in examples]
 
 
 def test_flags_and_choices(released_names, capsys):

@@ -167,7 +167,7 @@ def test_custom_factory_run_is_usable_without_its_source_files(
 
 
 def test_collapsed_run_prints_a_warning(invoke_cli):
-    status, out, error = invoke_cli("distill", "--recipe", "dafl", "--beta", 0, "--steps", 200)
+    status, out, error = invoke_cli("distill", "--recipe", "dafl", "--beta", 0, "--steps", 120)
     assert status == 0
     assert "collapsed" in error and "Raise --beta" in error
     assert "mnist-sample (5,000 images)" in out

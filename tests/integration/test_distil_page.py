@@ -30,7 +30,7 @@ def get_form_values(app):
 
 def test_page_opens_on_dafl_with_a_logarithmic_alpha_slider():
     app = open_page("distil")
-    assert app.button(key="start").label == "Start dafl, 1,500 steps"
+    assert app.button(key="start").label == "Start dafl, 700 steps"
     assert get_widget(app, "alpha").options[1::3] == ["0.01", "0.1", "1", "10"]
 
 
@@ -42,7 +42,7 @@ def test_settings_survive_a_reload_and_a_language_change():
     get_widget(app, "seed").set_value(10)
     get_widget(app, "temperature").set_value(30.0)
     get_widget(app, "name").input("a&b 1.0").run()
-    expected_values = ((0.1, 0, 1), "fashion", "dafl", 1500, 10, 30, "a&b 1.0")
+    expected_values = ((0.1, 0, 1), "fashion", "dafl", 700, 10, 30, "a&b 1.0")
     assert get_form_values(app) == expected_values
 
     reloaded_app = open_page("distil", **app.query_params)

@@ -63,7 +63,8 @@ def test_warmup_is_shown_and_can_be_stopped(options, store, tmp_path):
     assert run.profile.min_useful_steps == 100
 
 
-def test_cropped_run_exports_samples_at_the_input_size(store, tmp_path):
+def test_cropped_run_exports_samples_at_the_input_size(store, tmp_path, monkeypatch):
+    monkeypatch.setattr("dafl_core.models.device.select_cpu_batch_size", lambda _: 8)
     teacher = photographs.create_residual_network(class_count=1000)
     teacher[-1].bias.data[7] = 50
     arguments = {"input_shape": (3, 160, 224), "mean": 0.5, "std": 0.25, "steps": 2}

@@ -90,7 +90,8 @@ def test_page_shows_a_recording_offline(page_name):
     assert not app.warning and not app.error
 
 
-def test_run_without_the_test_set_shows_an_estimate(store):
+def test_run_without_the_test_set_shows_an_estimate(store, monkeypatch):
+    monkeypatch.setattr("dafl_core.pipeline.inputs._FINAL_SNAPSHOT_FLOPS", 0)
     (summary,) = dafl_core.sweep(teacher="cifar10", student="resnet20", recipe="noise", steps=2)
     run = store.open_run(summary.folder)
     assert summary.accuracy is None and summary.estimated_agreement_low <= 0.1

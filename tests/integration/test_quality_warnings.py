@@ -32,7 +32,8 @@ def test_poor_student_has_a_warning_in_every_output(invoke_cli):
     assert dafl_core.list_runs()[0].warnings == [warning]
 
 
-def test_without_labels_the_warnings_follow_synthetic_images():
+def test_without_labels_the_warnings_follow_synthetic_images(monkeypatch):
+    monkeypatch.setattr(budgets, "MIN_USEFUL_STEPS", 120)
     (poor,) = dafl_core.sweep(student="0.05", steps=20, eval="none")
     (good,) = dafl_core.sweep(steps=budgets.MIN_USEFUL_STEPS, eval="none")
     assert "synthetic images that it did not train on" in poor.warnings[0]

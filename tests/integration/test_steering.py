@@ -34,14 +34,14 @@ def test_beta_collapses_and_restores_the_newest_images(active_run):
             wait_until(lambda: active_run.get_current_weights().beta == beta)
             first_step += active_run.read_weight_changes()[-1].step
         counts = []
-        for step in range(first_step, first_step + 150, 50):
+        for step in range(first_step, first_step + 90, 30):
             wait_until(lambda step=step: active_run.status.progress.step >= step)
             counts.append(compute_effective_classes(read_arrays(active_run, NewestSnapshot).counts))
         return sum(counts) / len(counts)
 
-    assert measure_classes(None, 120) > 7
-    assert measure_classes(0, 150) < 5.5
-    assert measure_classes(5, 150) > 7
+    assert measure_classes(None, 90) > 7
+    assert measure_classes(0, 120) < 5.5
+    assert measure_classes(5, 100) > 7
 
     changes = active_run.read_weight_changes()
     assert [change.weights.beta for change in changes] == [0, 5]

@@ -40,7 +40,7 @@ def get_variant_configs(kind, has_batch_norm=False, **values):
 
 
 def test_killed_sweep_resumes_without_repeating_a_trial(store, store_directory, tmp_path, capsys):
-    arguments = ["sweep", "--beta=0,5", "--seed=3,4", "--steps=30", "--json"]
+    arguments = ["sweep", "--beta=0,5", "--seed=3,4", "--steps=10", "--json"]
     process = subprocess.Popen([*CLI_COMMAND, *arguments], stderr=subprocess.DEVNULL)
     (sweep,) = wait_until(lambda: store.list_sweeps(GRID))
     wait_until(lambda: sweep.status.progress.step >= 1)
@@ -56,7 +56,7 @@ def test_killed_sweep_resumes_without_repeating_a_trial(store, store_directory, 
     assert cli.main([*arguments, f"--csv={tmp_path / 'cells.csv'}"]) == 0
     trials = json.loads(capsys.readouterr().out)
     assert [(trial["seed"], trial["beta"]) for trial in trials] == [(3, 0), (3, 5), (4, 0), (4, 5)]
-    assert {(trial["state"], trial["steps"]) for trial in trials} == {("finished", 30)}
+    assert {(trial["state"], trial["steps"]) for trial in trials} == {("finished", 10)}
     assert kept < {trial["run"] for trial in trials}
     with (tmp_path / "cells.csv").open(encoding="utf-8-sig") as file:
         assert [float(row["accuracy"]) for row in csv.DictReader(file)] == [

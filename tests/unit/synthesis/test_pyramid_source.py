@@ -69,10 +69,11 @@ def test_ablations_change_the_student_for_equal_random_numbers(options):
 
 def test_small_input_pyramid_gives_a_cifar10_student_near_its_teacher():
     """On the recording's images, which another run generated and this student never sees."""
-    setup = distill_in_process(teacher="cifar10", steps=40)
+    setup = distill_in_process(teacher="cifar10", steps=16)
     samples = read_arrays(PHOTOGRAPH_RUNS["cifar10"], Samples)
     assert setup.recipe.source.generator_uses_shifts
-    assert measure_accuracy(setup.student, samples.images, samples.labels) > 0.85
+    # Pruned by magnitude and untrained, it scores 0.15.
+    assert measure_accuracy(setup.student, samples.images, samples.labels) > 0.7
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from dafl_core.config.bundled import BUNDLED_TEACHERS
 from dafl_core.config.metadata import ModelMetadata
 from dafl_core.config.run_config import RunConfig
 from dafl_core.errors import DaflError
+from dafl_core.jobs.run_job import profile_run
 from dafl_core.models.architectures import LeNet5, create_model
 from dafl_core.models.checkpoints import load_checkpoint, serialize_weights
 from dafl_core.models.hooks import HookPoint, find_feature_layer
@@ -235,8 +236,8 @@ def test_feature_layer_is_the_fully_connected_input():
     ("teacher", "min_accuracy", "parameter_count"),
     [("mnist", 0.992, 15_738), ("fashion", 0.9, 15_738), ("mnist-hinton", 0.98, 1_276_810)],
 )
-def test_bundled_teacher_accuracy_and_student_size(teacher, min_accuracy, parameter_count):
-    forecast = dafl_core.forecast(teacher=teacher)
+def test_bundled_teacher_accuracy_and_student_size(teacher, min_accuracy, parameter_count, store):
+    forecast = profile_run(store, RunConfig(teacher=teacher), measures_latency=False)
     assert forecast.teacher_accuracy >= min_accuracy
     assert forecast.student.parameters == parameter_count
 
@@ -251,16 +252,17 @@ def test_chance_level_teacher_creates_no_run():
     not SHARED_DIRECTORY.is_dir(), reason="needs the CIFAR-10 teacher and images in ../shared"
 )
 @pytest.mark.parametrize("arch", [None, f"{REPOSITORY_ROOT}/examples/cifar_resnet.py:resnet20"])
-def test_forecast_loads_external_resnet20(arch):
-    forecast = dafl_core.forecast(
-        teacher=SHARED_DIRECTORY / "teachers/cifar10_resnet20.th",
+def test_forecast_loads_external_resnet20(arch, store):
+    config = RunConfig(
+        teacher=str(SHARED_DIRECTORY / "teachers/cifar10_resnet20.th"),
         arch=arch,
-        input_shape=[3, 32, 32],
-        mean=[0.485, 0.456, 0.406],
-        std=[0.229, 0.224, 0.225],
-        eval=SHARED_DIRECTORY / "data/cifar10_test_1000.npz",
+        input_shape=(3, 32, 32),
+        mean=(0.485, 0.456, 0.406),
+        std=(0.229, 0.224, 0.225),
+        eval=str(SHARED_DIRECTORY / "data/cifar10_test_1000.npz"),
         steps=20,
     )
+    forecast = profile_run(store, config, measures_latency=False)
     assert forecast.teacher_accuracy == pytest.approx(0.915)
     assert forecast.student.parameters <= 0.55 * forecast.teacher.parameters
     assert forecast.suggested_seconds

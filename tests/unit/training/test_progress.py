@@ -12,6 +12,11 @@ from tests.helpers import photographs
 from tests.helpers.training import build_setup
 
 
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr("dafl_core.models.device.select_cpu_batch_size", lambda _: 16)
+
+
 @pytest.fixture(scope="module")
 def options(tmp_path_factory):
     return photographs.save_photograph_teacher(tmp_path_factory.mktemp("teacher"))
