@@ -119,7 +119,8 @@ def render_race(page: PageContext, deployment: Deployment, candidate: CandidateM
         if is_clicked:
             builder, input_shape = CandidateFileBuilder(page.run), page.run.metadata.input_shape
             with display_user_errors(), file_cache.convert_file_errors():
-                files = [builder.build_file(item.spec) for item in racers]
+                with st.spinner(translate("download.creating"), show_time=True):
+                    files = [builder.build_file(item.spec) for item in racers]
                 race = iterate_throughput_rounds(
                     files, deployment.setting, _RACE_SECONDS, input_shape
                 )
@@ -129,15 +130,22 @@ def render_race(page: PageContext, deployment: Deployment, candidate: CandidateM
 
 def render_deployment(page: PageContext, deployment: Deployment) -> None:
     (candidate, file_column), translate = render_selection(page, deployment), page.translate
+    has_graphs = page.run.has_model_file(ModelFile.STUDENT_ONNX)
+    views = ["race", "candidates", "recall", "layers"]
     with file_column:
-        options = downloads.render_onnx_options(page, create_export_options(page.run, candidate))
-        file_name = downloads.format_onnx_file_name(get_variant_name(candidate), options)
-        description = downloads.render_file_button(
-            page, "onnx", options, translate("deploy.download"), file_name, type="primary"
-        )
-        downloads.render_file_warnings(page, [description])
-        downloads.render_onnx_contract(page, description, options)
-    views = ("race", "candidates", "recall", "layers", "code", *["settings"] * page.run.is_writable)
+        if has_graphs or downloads.is_export_requested(page.run):
+            options = create_export_options(page.run, candidate)
+            options = downloads.render_onnx_options(page, options)
+            file_name = downloads.format_onnx_file_name(get_variant_name(candidate), options)
+            description = downloads.render_file_button(
+                page, "onnx", options, translate("deploy.download"), file_name, type="primary"
+            )
+            downloads.render_file_warnings(page, [description])
+            downloads.render_onnx_contract(page, description, options)
+            views.append("code")
+        else:
+            downloads.render_export_button(page)
+    views += ["settings"] * page.run.is_writable
     view, tab = render_lazy_tabs("view", {name: translate(f"deploy.{name}") for name in views})
     with tab:
         match view:

@@ -69,7 +69,8 @@ def render_predictions(page: PageContext) -> None:
                 )
             )
     else:
-        logits = {role: get_predictor(run, role)(pixels)[0] for role in _ONNX_FILES}
+        with middle, st.spinner(translate("download.creating"), show_time=True):
+            logits = {role: get_predictor(run, role)(pixels)[0] for role in _ONNX_FILES}
         teacher_class, student_class = (
             prediction_views.format_answer(logits[role], run.metadata, translate)
             for role in _ONNX_FILES

@@ -1,6 +1,7 @@
 """An ended run's model files, created on first use. torch is imported only to export a graph."""
 
 import os
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +22,8 @@ from dafl_core.storage.arrays import (
 from dafl_core.storage.run import FLOAT32_FILES, GRAPH_FILES, ModelFile, Run
 from dafl_core.storage.schema import Frontier
 
+_export_lock = threading.Lock()  # torch.export is not thread-safe, and each page has a thread
+
 
 def get_model_bytes(run: Run, model_file: ModelFile) -> bytes:
     """A trial, an interrupted run or a large recording gets its graphs on first use."""
@@ -38,7 +41,9 @@ def get_model_bytes(run: Run, model_file: ModelFile) -> bytes:
     run.check_has_student()
     if run.config.uses_custom_factory and run.status.message:
         raise DaflError(run.status.message)  # why the run could not export it
-    pipeline.export_graphs(run, *pipeline.load_stored_models(run))
+    with _export_lock:
+        if not run.has_model_file(model_file):
+            pipeline.export_graphs(run, *pipeline.load_stored_models(run))
     return run.read_model_file(model_file)
 
 

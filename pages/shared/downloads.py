@@ -141,6 +141,16 @@ def render_onnx_contract(
     )
 
 
+def is_export_requested(run: Run) -> bool:
+    return f"export_requested-{run.id}" in st.session_state
+
+
+def render_export_button(page: PageContext) -> None:
+    """For a run whose graphs are not stored. Exporting them takes seconds."""
+    request = {f"export_requested-{page.run.id}": True}
+    st.button(page.translate("download.export"), on_click=partial(st.session_state.update, request))
+
+
 def render_run_downloads(
     page: PageContext, button_row: DeltaGenerator, *, has_options: bool = False
 ) -> None:
@@ -152,8 +162,7 @@ def render_run_downloads(
     format_names = _list_available_formats(run)
     # Exporting a trial's graphs imports torch, which would slow the trials that still run.
     missing_names = [name for name in format_names if not run.has_model_file(_STUDENT_FILES[name])]
-    export_key = f"export_requested-{run.id}"
-    if st.session_state.get(export_key):
+    if is_export_requested(run):
         missing_names = []
     format_names = [name for name in format_names if name not in missing_names]
     options, descriptions = ExportOptions(), {}
@@ -172,10 +181,7 @@ def render_run_downloads(
                 else _STUDENT_FILES[name].value,
             )
         if missing_names:
-            st.button(
-                translate("download.export"),
-                on_click=partial(st.session_state.update, {export_key: True}),
-            )
+            render_export_button(page)
         st.download_button(
             translate("download.report"),
             lambda: render_report(page.store, run, translate),

@@ -27,7 +27,7 @@ from dafl_core.storage.arrays import (
     read_arrays,
     read_optional_arrays,
 )
-from dafl_core.storage.run import PHOTOGRAPH_RUNS, RECORDINGS_DIRECTORY
+from dafl_core.storage.run import PHOTOGRAPH_RUNS, RECORDINGS_DIRECTORY, ModelFile
 from dafl_core.teachers.loading import load_teacher
 from tests.helpers.app_testing import PAGES, assert_no_exception, get_html, open_page
 from tests.helpers.paths import SHARED_DIRECTORY
@@ -139,3 +139,10 @@ def test_recordings_are_small_and_export_the_files_that_they_omit(store, tmp_pat
         f"{run.id}/teacher.safetensors"
         in zipfile.ZipFile(io.BytesIO(run.create_archive())).namelist()
     )
+
+
+def test_deploy_exports_a_recordings_graphs_only_on_request():
+    run = PHOTOGRAPH_RUNS["cifar100"]
+    app = open_page("deploy", run=run.id, lang="en")
+    assert "Create the ONNX and PyTorch files" in [button.label for button in app.button]
+    assert not run.has_model_file(ModelFile.STUDENT_ONNX)
